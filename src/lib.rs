@@ -1,0 +1,1 @@
+//! Braid, an NCCL network plugin that balances each connection over many TCP flows.
