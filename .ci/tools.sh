@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# Installs the tools of the scripts beside it, once for each list of versions. Source it from the root.
+
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/braid-ci
+
+# One failed download should not fail a run.
+retry() { "$@" || { sleep 10 && "$@"; } || { sleep 30 && "$@"; }; }
+
+debian() {
+    local installed
+    installed=$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed || true)
+    if ((installed < $#)); then
+        retry apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive retry apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+    fi
+}
+
+# Sets $prefix to the folder for these packages, and succeeds if they are already in it.
+cached() {
+    prefix=$tools/$(echo "$*" | sha256sum | cut -c-12)
+    [[ -e $prefix/.complete ]]
+}
+
+create_conda_prefix() { rm -rf "$prefix" && micromamba create -q -y -p "$prefix" -c conda-forge "$@"; }
+
+# Leaves the folder that holds these conda-forge packages in $prefix.
+conda_forge() {
+    cached "$@" || { retry create_conda_prefix "$@" && touch "$prefix/.complete"; }
+}
+
+use_python_tools() {
+    local packages=(ruff==0.17.8 mypy==2.5.0 pytest==9.2.0 wheel==0.48.0 pyyaml==6.0.5
+        cargo-zigbuild==0.24.0 ziglang==0.15.2)
+    if ! cached "$(python3 -V)" "${packages[@]}"; then
+        python3 -c 'import ensurepip' 2>/dev/null || debian python3-venv
+        python3 -m venv --clear "$prefix"
+        retry "$prefix/bin/pip" install -q "${packages[@]}"
+        touch "$prefix/.complete"
+    fi
+    PATH=$prefix/bin:$PATH
+}
+
+# The oldest Rust that Braid supports, with both standard libraries, and all else that a release needs.
+use_release_tools() {
+    debian gcc libc6-dev binutils dpkg gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+    conda_forge rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0
+    PATH=$prefix/bin:$PATH
+    use_python_tools
+}
+
+use_referee_tools() { debian gcc libc6-dev binutils iproute2 nftables; }
