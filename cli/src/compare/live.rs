@@ -1,0 +1,136 @@
+//! A comparison from fresh runs. Transports take turns, so that a change in the machine's load
+//! falls on all of them, and every run gets new processes and a new network.
+
+use std::io::BufReader;
+use std::os::fd::AsRawFd;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+
+use super::results::{Results, Sample};
+use crate::job::launcher::Placement;
+use crate::job::network::Kind;
+use crate::perf::rank::Benchmark;
+use crate::perf::report::Document;
+use crate::perf::{self, Setup, Workload};
+use crate::plugin::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD};
+
+#[derive(clap::Args)]
+pub struct Trials {
+    /// Runs of each transport on each network
+    #[arg(long, global = true, default_value_t = 3, value_name = "N", value_parser = value_parser!(u16).range(1..=1000))]
+    runs: u16,
+    /// The networks, separated by commas; an emulated one needs root
+    #[arg(
+        long,
+        global = true,
+        value_enum,
+        ignore_case = true,
+        value_delimiter = ',',
+        default_value = "host"
+    )]
+    net: Vec<Kind>,
+    #[command(flatten)]
+    setup: Setup,
+}
+
+impl Trials {
+    pub fn leads(&self) -> Result<bool> {
+        Ok(self.setup.placement.placement()?.leads())
+    }
+
+    /// How many ranks this process starts.
+    pub fn local_ranks(&self) -> Result<usize> {
+        Ok(match self.setup.placement.placement()? {
+            Placement::Local(ranks) => ranks,
+            Placement::Seated(_) => 1,
+        })
+    }
+
+    /// Adds to `results` as it goes, so that a failure keeps what was measured. Under a launcher,
+    /// only the process of rank 0 gets any.
+    pub fn run(&self, workload: &Workload, plugins: &[Choice], results: &mut Results) -> Result<()> {
+        let placement = self.setup.place(workload, &self.net)?;
+        let mut schedule = Vec::new();
+        for &net in &self.net {
+            for round in 0..usize::from(self.runs) {
+                // Each round starts one further on, so that none always follows the same rival.
+                schedule.extend((0..plugins.len()).map(|turn| (net, (round + turn) % plugins.len())));
+            }
+        }
+        for (done, &(net, transport)) in schedule.iter().enumerate() {
+            let (name, started) =
+                (format!("{} on {}", results.transports[transport], net.name()), Instant::now());
+            let progress = format!("[{}/{}] {name}", done + 1, schedule.len());
+            if placement.leads() {
+                eprint!("{progress} ... ");
+            }
+            let document = self.run_once(workload, &plugins[transport], &placement, net);
+            if let Some(document) = document.with_context(|| format!("the run of {name} failed"))? {
+                eprintln!("{:.1} s", started.elapsed().as_secs_f64());
+                record(&document, transport, results);
+            }
+        }
+        ensure!(
+            !placement.leads() || !results.groups.is_empty(),
+            "every size rounds down to 0 bytes: raise -e"
+        );
+        Ok(())
+    }
+
+    fn run_once(
+        &self,
+        workload: &Workload,
+        plugin: &Choice,
+        placement: &Placement,
+        net: Kind,
+    ) -> Result<Option<Document>> {
+        // A file without a name is gone however this process ends.
+        let json = tempfile::tempfile()?;
+        let benchmark = Benchmark {
+            workload: workload.clone(),
+            plugin: plugin.clone(),
+            settings: self.setup.settings.clone(),
+            network: self.setup.describe(placement, net),
+            json: Some(format!("/proc/{}/fd/{}", std::process::id(), json.as_raw_fd()).into()),
+            in_place: false,
+        };
+        let as_labelled = |command: &mut Command| {
+            // Tuning from the shell would make `socket` something other than Socket as shipped.
+            command.env_remove(SOCKET_THREADS).env_remove(SOCKETS_PER_THREAD).env_remove("NCCL_TESTS_MIN_BW");
+            command.stdout(Stdio::null());
+        };
+        let passed = perf::supervise(&benchmark, placement, net, self.setup.rates, as_labelled)?;
+        let document = serde_json::from_reader::<_, Document>(BufReader::new(json));
+        let wrong = document.as_ref().map_or(0, |document| document.out_of_bounds.count);
+        ensure!(wrong == 0, "it delivered {wrong} wrong values");
+        ensure!(passed, "a rank gave up");
+        Ok(placement.leads().then_some(document).transpose()?)
+    }
+}
+
+fn record(document: &Document, transport: usize, results: &mut Results) {
+    let setting = format!("{} ranks, {}", document.devices.len(), document.network);
+    if let Some(training) = &document.training {
+        let (time_us, cpu_seconds_per_gb) = (training.step.p50_us, training.cpu_seconds_per_gb);
+        let sample =
+            Sample { time_us, speed: 1e6 / time_us, p99_us: Some(training.step.p99_us), cpu_seconds_per_gb };
+        results.add(
+            &format!("{} batch {}, {setting}", training.preset, training.batch),
+            None,
+            transport,
+            sample,
+        );
+    }
+    for row in document.results.iter().filter(|row| row.size > 0) {
+        let kind =
+            super::describe_kind(&document.test, &row.data_type, Some(&row.redop), row.root.try_into().ok());
+        let measured = &row.out_of_place;
+        let (time_us, speed, cpu_seconds_per_gb) =
+            (measured.time, measured.bus_bw, measured.cpu_seconds_per_gb);
+        let sample = Sample { time_us, speed, p99_us: None, cpu_seconds_per_gb };
+        results.add(&format!("{kind}, {setting}"), Some(row.size), transport, sample);
+    }
+}

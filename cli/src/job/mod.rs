@@ -1,0 +1,12 @@
+//! How the processes of a benchmark start, find each other and end together.
+
+mod hub;
+pub mod launcher;
+pub mod memory;
+pub mod network;
+pub mod processes;
+pub mod team;
+mod wire;
+
+/// Rank 0 serves every rank from a thread of its own, which is comfortable up to here.
+pub const MAX_RANKS: usize = 1024;

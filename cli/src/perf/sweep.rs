@@ -1,0 +1,334 @@
+//! nccl-tests' benchmark of one collective over a range of sizes.
+
+use std::str::FromStr;
+
+use anyhow::{Result, bail, ensure};
+use clap::{ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
+
+use super::element::{Arithmetic, DataType, Op};
+use super::engine::Engine;
+use super::kernels::{Check, Stamps};
+use super::meter::{Meter, Reading, cpu_seconds_per_gb};
+use super::plan::{ALIGNMENT, Plan, Shape};
+use super::report::{Measurement, Report, Row};
+use crate::job::team::Team;
+use crate::size;
+
+const DEFAULT_BYTES: usize = 32 << 20;
+/// Four times the largest size in common use. Even an unchecked run holds a list of its messages.
+const MAX_BYTES: usize = 64 << 30;
+/// More than this is a forgotten -f rather than a plan.
+const MAX_SIZES: usize = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Collective {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    Broadcast,
+    Reduce,
+    AllToAll,
+    SendReceive,
+}
+
+impl Collective {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::Broadcast => "broadcast",
+            Self::Reduce => "reduce",
+            Self::AllToAll => "alltoall",
+            Self::SendReceive => "sendrecv",
+        }
+    }
+
+    /// Bus bandwidth over algorithm bandwidth.
+    fn bus_factor(self, ranks: usize) -> f64 {
+        let others = (ranks - 1) as f64 / ranks as f64;
+        match self {
+            Self::AllReduce => 2.0 * others,
+            Self::AllGather | Self::ReduceScatter | Self::AllToAll => others,
+            Self::Broadcast | Self::Reduce | Self::SendReceive => 1.0,
+        }
+    }
+
+    /// Rounds a size as nccl-tests does. Returns the bytes behind its `count` and its `size` column.
+    pub fn round(self, bytes: usize, data_type: DataType, ranks: usize) -> (usize, usize) {
+        if matches!(self, Self::AllGather | Self::ReduceScatter | Self::AllToAll) {
+            let block = bytes / ranks / ALIGNMENT * ALIGNMENT;
+            (block, block * ranks)
+        } else {
+            let whole = bytes - bytes % data_type.bytes();
+            (whole, whole)
+        }
+    }
+
+    pub fn plan(self, shape: Shape, block: usize, root: usize) -> Plan {
+        match self {
+            Self::AllReduce => shape.all_reduce(block),
+            Self::AllGather => shape.all_gather(block),
+            Self::ReduceScatter => shape.reduce_scatter(block),
+            Self::Broadcast => shape.broadcast(block, root),
+            Self::Reduce => shape.reduce(block, root),
+            Self::AllToAll => shape.all_to_all(|_, _| block),
+            Self::SendReceive => shape.send_receive(block),
+        }
+    }
+}
+
+/// One value of a flag, or `all`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct OneOrAll<T>(Option<T>);
+
+impl<T: Copy> OneOrAll<T> {
+    fn among(self, all: impl IntoIterator<Item = T>) -> Vec<T> {
+        self.0.map_or_else(|| all.into_iter().collect(), |one| vec![one])
+    }
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().expect("no variant is hidden").get_name().into()
+}
+
+fn named<T: ValueEnum>(text: &str) -> Result<OneOrAll<T>, String> {
+    if text.eq_ignore_ascii_case("all") {
+        return Ok(OneOrAll(None));
+    }
+    let names = || T::value_variants().iter().cloned().map(name).collect::<Vec<_>>().join(", ");
+    T::from_str(text, true).map(|one| OneOrAll(Some(one))).map_err(|_| format!("expected {} or all", names()))
+}
+
+fn root(text: &str) -> Result<OneOrAll<usize>, &'static str> {
+    if text.eq_ignore_ascii_case("all") || text == "-1" {
+        return Ok(OneOrAll(None));
+    }
+    usize::from_str(text).map(|rank| OneOrAll(Some(rank))).map_err(|_| "expected a rank or all")
+}
+
+fn one(text: &str) -> Result<u8, &'static str> {
+    (text == "1").then_some(1).ok_or("every rank is a process of its own here: use --ranks")
+}
+
+#[derive(clap::Args, Clone, Debug, Serialize, Deserialize)]
+#[command(next_help_heading = "As in nccl-tests", allow_negative_numbers = true)]
+pub struct Sweep {
+    /// Smallest size; K, M and G are powers of 1024 [default: 32M]
+    #[arg(short = 'b', long, value_name = "SIZE", value_parser = size::parse)]
+    minbytes: Option<usize>,
+    /// Largest size [default: 32M]
+    #[arg(short = 'e', long, value_name = "SIZE", value_parser = size::parse)]
+    maxbytes: Option<usize>,
+    /// Step between sizes
+    #[arg(short = 'i', long, value_name = "SIZE", default_value = "1M", value_parser = size::parse)]
+    stepbytes: usize,
+    /// Factor between sizes; above 1 it replaces the step
+    #[arg(short = 'f', long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    stepfactor: u32,
+    /// Timed iterations
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
+    iters: u32,
+    /// Iterations before the timed ones, for each size
+    #[arg(short = 'w', long = "warmup_iters", alias = "warmup-iters", value_name = "N", default_value_t = 1)]
+    warmup_iters: u32,
+    /// Iterations whose whole result is computed and checked; 0 for none
+    #[arg(short = 'c', long, value_name = "N", default_value_t = 1)]
+    check: u32,
+    /// int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16 or all
+    #[arg(short = 'd', long, value_name = "TYPE", default_value = "float", value_parser = named::<DataType>)]
+    datatype: OneOrAll<DataType>,
+    /// sum, prod, max, min, avg or all
+    #[arg(short = 'o', long, default_value = "sum", value_parser = named::<Op>)]
+    op: OneOrAll<Op>,
+    /// Root of broadcast and reduce, or all
+    #[arg(short = 'r', long, value_name = "RANK", default_value = "0", value_parser = root)]
+    root: OneOrAll<usize>,
+    /// Only 1, so that the usual command lines work
+    #[arg(short = 'g', long, value_name = "1", value_parser = one)]
+    ngpus: Option<u8>,
+    /// Only 1, likewise
+    #[arg(short = 't', long, value_name = "1", value_parser = one)]
+    nthreads: Option<u8>,
+}
+
+/// One row of the table.
+struct Case {
+    bytes: usize,
+    data_type: DataType,
+    op: Op,
+    root: Option<usize>,
+}
+
+/// What one rank saw out of place or in place.
+#[derive(Serialize, Deserialize)]
+struct Outcome {
+    reading: Reading,
+    wrong: u64,
+}
+
+impl Sweep {
+    /// One end that is given moves the other's default out of its way.
+    fn bounds(&self) -> (usize, usize) {
+        let smallest = self.minbytes.unwrap_or(DEFAULT_BYTES.min(self.maxbytes.unwrap_or(DEFAULT_BYTES)));
+        (smallest, self.maxbytes.unwrap_or(DEFAULT_BYTES.max(smallest)))
+    }
+
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        let (smallest, largest) = self.bounds();
+        let next = |&bytes: &usize| match self.stepfactor {
+            1 => bytes.checked_add(self.stepbytes),
+            factor => bytes.checked_mul(factor as usize),
+        };
+        std::iter::successors(Some(smallest), next).take_while(move |&bytes| bytes <= largest)
+    }
+
+    pub fn validate(&self, ranks: usize) -> Result<()> {
+        let (smallest, largest) = self.bounds();
+        ensure!(
+            largest <= MAX_BYTES,
+            "{} is above the limit of {}",
+            size::rounded(largest),
+            size::exact(MAX_BYTES)
+        );
+        ensure!(
+            smallest <= largest,
+            "-b {} is larger than -e {}",
+            size::exact(smallest),
+            size::exact(largest)
+        );
+        ensure!(self.stepfactor == 1 || smallest > 0, "-f cannot multiply its way up from -b 0");
+        ensure!(self.stepfactor > 1 || self.stepbytes > 0, "-i 0 would never get past the first size");
+        ensure!(self.sizes().nth(MAX_SIZES).is_none(), "that is over {MAX_SIZES} sizes: raise -i, or use -f");
+        if let Some(root) = self.root.0.filter(|&root| root >= ranks) {
+            bail!("-r {root} is not one of the {ranks} ranks, which count from 0");
+        }
+        Ok(())
+    }
+
+    /// The memory that a rank needs for checking.
+    pub fn data_bytes(&self) -> usize {
+        if self.check == 0 { 0 } else { 2 * self.sizes().last().unwrap_or(0) }
+    }
+
+    pub fn describe(&self) -> String {
+        let Self { stepbytes, stepfactor, warmup_iters, iters, check, .. } = self;
+        let (smallest, largest) = self.bounds();
+        let step =
+            if *stepfactor > 1 { format!("{stepfactor}(factor)") } else { format!("{stepbytes}(bytes)") };
+        format!(
+            "nThread 1 nGpus 1 minBytes {smallest} maxBytes {largest} step: {step} warmup iters: {warmup_iters} \
+             iters: {iters} agg iters: 1 validation: {check} graph: 0"
+        )
+    }
+
+    fn cases(&self, collective: Collective, ranks: usize) -> impl Iterator<Item = Case> {
+        let ops = match collective {
+            Collective::AllReduce | Collective::ReduceScatter | Collective::Reduce => {
+                self.op.among(Op::value_variants().iter().copied())
+            }
+            _ => vec![Op::Sum],
+        };
+        let roots = match collective {
+            Collective::Broadcast | Collective::Reduce => {
+                self.root.among(0..ranks).into_iter().map(Some).collect()
+            }
+            _ => vec![None],
+        };
+        let mut kinds = Vec::new();
+        for data_type in self.datatype.among(DataType::value_variants().iter().copied()) {
+            for &op in &ops {
+                kinds.extend(roots.iter().map(|&root| (data_type, op, root)));
+            }
+        }
+        kinds.into_iter().flat_map(|(data_type, op, root)| {
+            self.sizes().map(move |bytes| Case { bytes, data_type, op, root })
+        })
+    }
+}
+
+/// A sweep on one rank.
+pub struct Run<'a, 'net> {
+    pub sweep: &'a Sweep,
+    pub collective: Collective,
+    pub shape: Shape,
+    pub team: &'a Team,
+    pub engine: &'a mut Engine<'net>,
+    /// Whether to fill the in-place columns too.
+    pub in_place: bool,
+}
+
+impl Run<'_, '_> {
+    pub fn all(&mut self, report: &mut Report) -> Result<()> {
+        report.table_heading()?;
+        for (seed, case) in (0..).zip(self.sweep.cases(self.collective, self.shape.ranks)) {
+            let (block, size) = self.collective.round(case.bytes, case.data_type, self.shape.ranks);
+            let plan = self.collective.plan(self.shape, block, case.root.unwrap_or(0));
+            let outcomes = self.measure(&case, &plan, seed)?;
+            let everyone = self.team.gather(outcomes)?;
+            if everyone.is_empty() {
+                continue;
+            }
+            let column = |index: usize, checkable: bool| {
+                let outcomes: Vec<_> = everyone.iter().map(|outcomes| &outcomes[index]).collect();
+                self.summarise(size, &outcomes, checkable)
+            };
+            let moves_only = matches!(
+                self.collective,
+                Collective::AllGather | Collective::Broadcast | Collective::AllToAll
+            );
+            report.row(Row {
+                size,
+                count: block / case.data_type.bytes(),
+                data_type: name(case.data_type),
+                redop: if moves_only { "none".into() } else { name(case.op) },
+                root: case.root.map_or(-1, |root| root as i64),
+                out_of_place: column(0, true),
+                in_place: self.in_place.then(|| column(1, plan.in_place.is_some())),
+            })?;
+        }
+        report.table_footer()
+    }
+
+    fn measure(&mut self, case: &Case, plan: &Plan, seed: u64) -> Result<Vec<Outcome>> {
+        let mut stamps = Stamps::default();
+        // The warm-up follows the barrier, because it lines the ranks up more tightly than that does.
+        self.team.barrier()?;
+        self.engine.run(plan, self.sweep.warmup_iters, &mut stamps)?;
+        let mut outcomes = Vec::new();
+        for _ in 0..1 + usize::from(self.in_place) {
+            let meter = Meter::start()?;
+            self.engine.run(plan, self.sweep.iters, &mut stamps)?;
+            let reading = meter.stop(plan.sent_bytes() as f64 * f64::from(self.sweep.iters))?;
+            outcomes.push(Outcome { reading, wrong: std::mem::take(&mut stamps.wrong) });
+        }
+        // Checking would take the cores of ranks that are still being timed.
+        self.team.barrier()?;
+        let arithmetic = Arithmetic { data_type: case.data_type, op: case.op, ranks: self.shape.ranks };
+        let layouts = std::iter::once(None).chain(plan.in_place.map(Some));
+        for (outcome, layout) in outcomes.iter_mut().zip(layouts) {
+            for round in 0..u64::from(self.sweep.check) {
+                let seed = seed << 33 | round << 1 | u64::from(layout.is_some());
+                outcome.wrong +=
+                    Check { arithmetic, rank: self.shape.rank, seed }.run(self.engine, plan, layout)?;
+            }
+        }
+        Ok(outcomes)
+    }
+
+    fn summarise(&self, size: usize, outcomes: &[&Outcome], checkable: bool) -> Measurement {
+        let total: f64 = outcomes.iter().map(|outcome| outcome.reading.seconds).sum();
+        let seconds = total / outcomes.len() as f64 / f64::from(self.sweep.iters);
+        let alg_bw = if size == 0 { 0.0 } else { size as f64 / 1e9 / seconds };
+        let wrong = outcomes.iter().map(|outcome| outcome.wrong).sum();
+        Measurement {
+            time: seconds * 1e6,
+            alg_bw,
+            bus_bw: alg_bw * self.collective.bus_factor(self.shape.ranks),
+            // A bad stamp is reported even where nothing else is checked.
+            nwrong: (wrong > 0 || checkable && self.sweep.check > 0).then_some(wrong),
+            cpu_seconds_per_gb: cpu_seconds_per_gb(outcomes.iter().map(|outcome| &outcome.reading)),
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The benchmarks that can be asked for.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::dlrm::Dlrm;
+use super::engine::Wiring;
+use super::plan::Shape;
+use super::sweep::{Collective, Sweep};
+use crate::job::memory;
+use crate::size;
+
+#[derive(clap::Subcommand, Clone, Debug, Serialize, Deserialize)]
+#[command(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum Workload {
+    /// Every rank gets the reduction of all ranks' buffers
+    #[command(aliases = ["allreduce", "all-reduce", "all_reduce_perf"])]
+    AllReduce(Sweep),
+    /// Every rank gets every rank's block
+    #[command(aliases = ["allgather", "all-gather", "all_gather_perf"])]
+    AllGather(Sweep),
+    /// Every rank gets one block of the reduction
+    #[command(aliases = ["reducescatter", "reduce-scatter", "reduce_scatter_perf"])]
+    ReduceScatter(Sweep),
+    /// Every rank gets the root's buffer
+    #[command(alias = "broadcast_perf")]
+    Broadcast(Sweep),
+    /// The root gets the reduction
+    #[command(alias = "reduce_perf")]
+    Reduce(Sweep),
+    /// Every rank sends a block to every other
+    #[command(aliases = ["all_to_all", "all-to-all", "alltoall_perf"])]
+    Alltoall(Sweep),
+    /// Every rank sends its buffer to the next
+    #[command(aliases = ["send_recv", "sendrecv_perf"])]
+    Sendrecv(Sweep),
+    /// A recommender's training step: skewed all-to-alls, an all-reduce and compute gaps
+    Dlrm(Dlrm),
+}
+
+pub enum Kind<'a> {
+    Sweep(Collective, &'a Sweep),
+    Training(&'a Dlrm),
+}
+
+impl Workload {
+    /// Reads a built-in command line.
+    pub fn from_words(words: &str) -> Self {
+        #[derive(clap::Parser)]
+        #[command(no_binary_name = true)]
+        struct Line {
+            #[command(subcommand)]
+            workload: Workload,
+        }
+        <Line as clap::Parser>::parse_from(words.split(' ')).workload
+    }
+
+    pub(super) fn kind(&self) -> Kind<'_> {
+        match self {
+            Self::AllReduce(sweep) => Kind::Sweep(Collective::AllReduce, sweep),
+            Self::AllGather(sweep) => Kind::Sweep(Collective::AllGather, sweep),
+            Self::ReduceScatter(sweep) => Kind::Sweep(Collective::ReduceScatter, sweep),
+            Self::Broadcast(sweep) => Kind::Sweep(Collective::Broadcast, sweep),
+            Self::Reduce(sweep) => Kind::Sweep(Collective::Reduce, sweep),
+            Self::Alltoall(sweep) => Kind::Sweep(Collective::AllToAll, sweep),
+            Self::Sendrecv(sweep) => Kind::Sweep(Collective::SendReceive, sweep),
+            Self::Dlrm(model) => Kind::Training(model),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self.kind() {
+            Kind::Sweep(collective, _) => collective.name(),
+            Kind::Training(_) => "dlrm",
+        }
+    }
+
+    pub fn describe(&self, ranks: usize) -> String {
+        match self.kind() {
+            Kind::Sweep(_, sweep) => sweep.describe(),
+            Kind::Training(model) => model.describe(ranks),
+        }
+    }
+
+    pub fn validate(&self, ranks: usize) -> Result<()> {
+        match self.kind() {
+            Kind::Sweep(_, sweep) => sweep.validate(ranks),
+            Kind::Training(model) => model.validate(ranks),
+        }
+    }
+
+    pub(super) fn wiring(&self, shape: Shape) -> Wiring {
+        match self.kind() {
+            Kind::Sweep(collective, _) => Wiring::of(shape, [&collective.plan(shape, 0, 0)]),
+            Kind::Training(model) => Wiring::of(shape, model.phases(shape).iter().map(|phase| &phase.plan)),
+        }
+    }
+
+    /// Refuses work for which this host has no room, with `neighbours` ranks like this one on it.
+    pub(super) fn ensure_room(&self, shape: Shape, neighbours: usize) -> Result<()> {
+        let data = match self.kind() {
+            Kind::Sweep(_, sweep) => sweep.data_bytes(),
+            Kind::Training(model) => model.data_bytes(shape),
+        };
+        let needed = neighbours * (data + self.wiring(shape).buffer_bytes());
+        let available = memory::available().unwrap_or(usize::MAX);
+        ensure!(
+            needed <= available,
+            "the {neighbours} ranks on this host need {} of memory, but {} is available: \
+             use a smaller size, fewer ranks or channels, or -c 0",
+            size::rounded(needed),
+            size::rounded(available)
+        );
+        Ok(())
+    }
+}
