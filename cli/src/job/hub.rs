@@ -14,6 +14,8 @@ use super::wire::{self, HEARTBEAT, Hello, MAX_HELLO_BYTES, Member, ToHub, ToRank
 /// A rank's death makes its peers fail too, and they may report first. This is long enough for the
 /// closed connection of the real cause to show.
 const BLAME_DELAY: Duration = Duration::from_millis(300);
+/// A job that cannot start still admits ranks for this long, so that they too learn why.
+const LATECOMER_GRACE: Duration = Duration::from_secs(1);
 const ACCEPT_POLL: Duration = Duration::from_millis(2);
 
 enum Event {
@@ -65,34 +67,44 @@ impl Hub {
         sender: &mpsc::Sender<Event>,
         work: &str,
     ) -> Result<(), String> {
-        let (deadline, ranks, timeout) = (Instant::now() + self.timeout, self.seats.len(), self.timeout);
-        while self.seats.iter().any(Option::is_none) {
+        let (mut deadline, timeout, mut fault) = (Instant::now() + self.timeout, self.timeout, None);
+        while self.seats.iter().any(Option::is_none) && Instant::now() < deadline {
             while let Ok((stream, _)) = listener.accept() {
                 let sender = sender.clone();
                 thread::spawn(move || listen_to(stream, &sender, timeout));
             }
-            match self.next_event(ACCEPT_POLL) {
-                Some(Event::Joined(hello, stream)) => {
-                    if let Some(objection) = self.objection(&hello, work) {
-                        let _ = wire::send(&stream, &ToRank::Abort(objection.clone()));
-                        return Err(objection);
-                    }
-                    let rank = hello.member.rank;
-                    self.seats[rank] = Some((hello.member, stream));
-                }
-                Some(Event::Lost(rank, error)) => return Err(self.obituary(rank, &error)),
-                _ if Instant::now() >= deadline => {
-                    let absent = (0..ranks).filter(|&rank| self.seats[rank].is_none());
-                    let names: Vec<_> = absent.map(|rank| format!("rank {rank}")).collect();
-                    return Err(format!("{} did not come within {} s", names.join(", "), timeout.as_secs()));
-                }
-                _ => {}
+            let found = match self.next_event(ACCEPT_POLL) {
+                Some(Event::Joined(hello, stream)) => self.seat(hello, stream, work).err(),
+                Some(Event::Lost(rank, error)) => Some(self.obituary(rank, &error)),
+                _ => None,
+            };
+            if fault.is_none() && found.is_some() {
+                (fault, deadline) = (found, Instant::now() + LATECOMER_GRACE);
             }
+        }
+        if let Some(reason) = fault.or_else(|| self.absentees()) {
+            return Err(reason);
         }
         // A rank that goes on to the next run must find this port closed.
         drop(listener);
         self.broadcast(&ToRank::Welcome(self.seats.iter().flatten().map(|seat| seat.0.clone()).collect()));
         Ok(())
+    }
+
+    fn seat(&mut self, hello: Hello, stream: Arc<TcpStream>, work: &str) -> Result<(), String> {
+        if let Some(objection) = self.objection(&hello, work) {
+            let _ = wire::send(&stream, &ToRank::Abort(objection.clone()));
+            return Err(objection);
+        }
+        let rank = hello.member.rank;
+        self.seats[rank] = Some((hello.member, stream));
+        Ok(())
+    }
+
+    fn absentees(&self) -> Option<String> {
+        let absent = (0..self.seats.len()).filter(|&rank| self.seats[rank].is_none());
+        let names = absent.map(|rank| self.name(rank)).collect::<Vec<_>>().join(", ");
+        (!names.is_empty()).then(|| format!("{names} did not come within {} s", self.timeout.as_secs()))
     }
 
     fn objection(&self, hello: &Hello, work: &str) -> Option<String> {

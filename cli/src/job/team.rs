@@ -106,12 +106,18 @@ impl Team {
         self.exchange::<()>([]).map(drop)
     }
 
-    /// Returns when all ranks are leaving. Given an error, it ends them all, this one included.
-    pub fn leave<T>(self, outcome: Result<T>) -> Result<T> {
-        self.ask(
-            &outcome.as_ref().map_or_else(|error| ToHub::Failed(format!("{error:#}")), |_| ToHub::Leaving),
-        )?;
+    /// Given an error, ends every rank with it, this one included. Nothing is dropped first: the
+    /// peers would fail on the closed connections, and might take the blame.
+    pub fn or_abort<T>(&self, outcome: Result<T>) -> Result<T> {
+        if let Err(error) = &outcome {
+            self.ask(&ToHub::Failed(format!("{error:#}")))?;
+        }
         outcome
+    }
+
+    /// Returns when all ranks are leaving.
+    pub fn leave(self) -> Result<()> {
+        self.ask(&ToHub::Leaving).map(drop)
     }
 
     fn ask(&self, message: &ToHub) -> Result<ToRank> {

@@ -78,8 +78,9 @@ pub fn serve(assignment: Assignment) -> Result<ExitCode> {
         listener: listener.map(TcpListener::from),
     };
     let team = Team::join(&seat, terms)?;
-    let outcome = take_part(&benchmark, &team);
-    Ok(if team.leave(outcome)? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let passed = team.or_abort(take_part(&benchmark, &team))?;
+    team.leave()?;
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Returns whether the run passed.
@@ -98,15 +99,18 @@ fn take_part(benchmark: &Benchmark, team: &Team) -> Result<bool> {
     }
     let timeout = Duration::from_secs(settings.timeout);
     let mut engine = Engine::connect(&net, settings.device, team, workload.wiring(shape), timeout)?;
+    team.or_abort(measure(benchmark, shape, &net, team, &mut engine))
+}
 
+fn measure(benchmark: &Benchmark, shape: Shape, net: &Net, team: &Team, engine: &mut Engine) -> Result<bool> {
     let mut report =
-        Report::new(introduction(benchmark, &net, team)?, team.rank == 0, benchmark.json.as_deref())?;
-    match workload.kind() {
+        Report::new(introduction(benchmark, net, team)?, team.rank == 0, benchmark.json.as_deref())?;
+    match benchmark.workload.kind() {
         Kind::Sweep(collective, sweep) => {
-            let in_place = benchmark.in_place;
-            sweep::Run { sweep, collective, shape, team, engine: &mut engine, in_place }.all(&mut report)?;
+            sweep::Run { sweep, collective, shape, team, engine, in_place: benchmark.in_place }
+                .all(&mut report)?;
         }
-        Kind::Training(model) => model.run(shape, team, &mut engine, &mut report)?,
+        Kind::Training(model) => model.run(shape, team, engine, &mut report)?,
     }
     team.broadcast(report.finish()?)
 }

@@ -47,15 +47,14 @@ fn open(path: &Path) -> Result<&'static Library> {
 
 fn exported_table(path: &Path, wanted: Option<u32>) -> Result<(Table, u32)> {
     let library = open(path).context("cannot load the plugin")?;
-    let abis = wanted.map_or(ABIS, |abi| abi..=abi);
-    let found = abis.clone().rev().find_map(|abi| {
+    let found = wanted.map_or(ABIS, |abi| abi..=abi).rev().find_map(|abi| {
         // SAFETY: only the symbol's address is taken.
         let symbol = unsafe { library.get::<*const c_void>(format!("ncclNetPlugin_v{abi}")) };
         Some((*symbol.ok()?, abi))
     });
-    let (address, abi) = found.with_context(|| {
-        format!("{} exports no ncclNetPlugin_v{} to v{}", path.display(), abis.start(), abis.end())
-    })?;
+    let versions = wanted.map_or(format!("{} to v{}", ABIS.start(), ABIS.end()), |abi| abi.to_string());
+    let (address, abi) =
+        found.with_context(|| format!("{} exports no ncclNetPlugin_v{versions}", path.display()))?;
     // SAFETY: the symbol's name states its layout, and the library stays loaded.
     Ok((unsafe { Table::at(address, abi) }?, abi))
 }
