@@ -62,7 +62,8 @@ spec:
         - name: benchmark
           # Any image with glibc will do.
           image: debian:12-slim
-          command: [/opt/braid/braid, perf, all_reduce, -b, "8", -e, 256M, -f, "2"]
+          # -T lets one pod wait for the other's node to scale up.
+          command: [/opt/braid/braid, perf, all_reduce, -b, "8", -e, 256M, -f, "2", -T, "900"]
           env:
             - name: RANK
               valueFrom:
