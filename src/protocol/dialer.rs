@@ -1,0 +1,127 @@
+//! Opens flows: when to dial, when to dial again, and when to conclude that the peer is gone.
+
+use std::time::Duration;
+
+use super::card::{CARD_BYTES, Card};
+use super::flow::{Action, Flow, Flows, Loss, Stage};
+use super::{Failure, Time};
+
+/// The first wait for a connection: many round trips in a data centre, and far below the
+/// kernel's second. A farther peer only sees a few spare attempts.
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+/// Low enough that traffic resumes within a second of a link's return.
+const MAX_BACKOFF: Duration = Duration::from_millis(320);
+/// An attempt stays alive beside its successors for longer than any real round trip.
+const ATTEMPT_LIFETIME: Duration = Duration::from_secs(2);
+/// After this many failed rounds a rail is tried with one flow at a time.
+const SUSPECT_AFTER: u32 = 2;
+/// Refusals must last this long to mean an exit, rather than one stray reset.
+const REFUSED_FOR: Duration = Duration::from_millis(200);
+/// Long enough for the process's other comms to give up their spare flows.
+const EXHAUSTED_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+struct Rail {
+    hello: [u8; CARD_BYTES],
+    failures: u32,
+    not_before: Time,
+}
+
+#[derive(Debug)]
+pub(super) struct Dialer {
+    rails: Vec<Rail>,
+    random: u64,
+    refused_since: Option<Time>,
+    exhausted_since: Option<Time>,
+}
+
+impl Dialer {
+    pub fn new(card: &Card, rails: usize) -> Self {
+        let hello = |rail| Card { rail: rail as u8, ..card.clone() }.encode();
+        let rails = (0..rails).map(|rail| Rail { hello: hello(rail), failures: 0, not_before: Time::ZERO });
+        let random = u64::from_le_bytes(std::array::from_fn(|at| card.token[at])) | 1;
+        Self { rails: rails.collect(), random, refused_since: None, exhausted_since: None }
+    }
+
+    pub fn rails(&self) -> usize {
+        self.rails.len()
+    }
+
+    /// Dials until `missing` flows are on their way on a rail. Returns when to be called again.
+    pub fn supply(&mut self, flows: &mut Flows, rail: usize, missing: usize, now: Time) -> Option<Time> {
+        let mut ran_out = false;
+        for flow in flows.iter_mut().filter(|flow| flow.rail == rail) {
+            if let Stage::Dialing { patient_until } = &mut flow.stage {
+                ran_out |= patient_until.take_if(|until| *until <= now).is_some();
+            }
+        }
+        self.rails[rail].failures = self.rails[rail].failures.saturating_add(ran_out.into());
+        let missing = if self.rails[rail].failures >= SUSPECT_AFTER { missing.min(1) } else { missing };
+        let coming = flows.iter().filter(|flow| flow.rail == rail && is_promising(flow)).count();
+        if coming < missing && now < self.rails[rail].not_before {
+            return Some(self.rails[rail].not_before);
+        }
+        for _ in coming..missing {
+            if flows.is_full() {
+                return Some(now + MAX_BACKOFF);
+            }
+            let patient_until = Some(now + self.backoff(rail));
+            let flow = flows.add(rail, Stage::Dialing { patient_until }, &self.rails[rail].hello, now);
+            flows.actions.push_back(Action::Dial { flow, rail });
+        }
+        let deadline = |flow: &Flow| match flow.stage {
+            Stage::Dialing { patient_until } => patient_until.or(Some(flow.born + ATTEMPT_LIFETIME)),
+            Stage::Greeting | Stage::Open => None,
+        };
+        flows.iter().filter(|flow| flow.rail == rail).filter_map(deadline).min()
+    }
+
+    pub fn is_hopeless(flow: &Flow, now: Time) -> bool {
+        !flow.is_open() && !is_promising(flow) && now >= flow.born + ATTEMPT_LIFETIME
+    }
+
+    pub fn handle_opened(&mut self, rail: usize) {
+        self.rails[rail].failures = 0;
+        self.rails[rail].not_before = Time::ZERO;
+        (self.refused_since, self.exhausted_since) = (None, None);
+    }
+
+    /// Notes a lost flow. Only a `stranded` comm, which has no other, draws a conclusion.
+    pub fn handle_loss(&mut self, flow: &Flow, loss: Loss, stranded: bool, now: Time) -> Option<Failure> {
+        // A flow that worked is replaced at once, unless flows die as fast as they open.
+        let worked = flow.is_open() && now >= flow.born + FIRST_BACKOFF;
+        if !worked && now >= self.rails[flow.rail].not_before {
+            self.rails[flow.rail].not_before = now + self.backoff(flow.rail);
+            self.rails[flow.rail].failures = self.rails[flow.rail].failures.saturating_add(1);
+        }
+        let lasted = |since: &mut Option<Time>, limit| now >= *since.get_or_insert(now) + limit;
+        match loss {
+            Loss::Refused if stranded => {
+                lasted(&mut self.refused_since, REFUSED_FOR).then_some(Failure::PeerGone)
+            }
+            Loss::Exhausted(errno) if stranded => {
+                lasted(&mut self.exhausted_since, EXHAUSTED_FOR).then_some(Failure::Exhausted(errno))
+            }
+            _ => None,
+        }
+    }
+
+    /// Doubles with each failure. The jitter keeps a job's comms from redialling in step.
+    fn backoff(&mut self, rail: usize) -> Duration {
+        self.random ^= self.random << 13;
+        self.random ^= self.random >> 7;
+        self.random ^= self.random << 17;
+        let full =
+            FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(self.rails[rail].failures)).min(MAX_BACKOFF);
+        full.mul_f64(0.75 + (self.random % 512) as f64 / 1024.0)
+    }
+}
+
+/// A connected flow is waited for without limit: its peer may be paused for hours.
+fn is_promising(flow: &Flow) -> bool {
+    match flow.stage {
+        Stage::Dialing { patient_until } => patient_until.is_some(),
+        Stage::Greeting => !flow.silent,
+        Stage::Open => false,
+    }
+}

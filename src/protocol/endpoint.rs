@@ -1,0 +1,533 @@
+//! One end of a comm: joins flows, dialling and liveness to a sender or a receiver.
+
+use std::time::Duration;
+
+use super::card::Card;
+use super::dialer::Dialer;
+use super::flow::{Action, Flow, Flows, Loss, Stage};
+use super::frame::{Frame, HEADER_BYTES, Welcome};
+use super::liveness::Liveness;
+use super::receiver::Receiver;
+use super::sender::Sender;
+use super::tally::Wait;
+use super::{Batch, Failure, FlowId, FlowReport, Host, ReadPlan, Region, Role, Tally, Time};
+
+/// A closed comm that owes nothing but its farewell gives up on the answer after this long,
+/// which outlasts any outage that the default timeout would ride out.
+const FAREWELL_LIMIT: Duration = Duration::from_secs(120);
+/// Room for the acknowledgements that can gather between two polls.
+const ACK_STAGING: usize = 64 * HEADER_BYTES;
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// This endpoint's own card.
+    pub card: Card,
+    /// How many pairs of interfaces join it to the peer.
+    pub rails: usize,
+    pub max_flows: usize,
+    /// How long the peer may be unreachable with work pending; `None` is for ever.
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug)]
+enum Side<R> {
+    Sender(Box<Sender<R>>),
+    Receiver(Box<Receiver<R>>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Life {
+    /// A sender that has never had a flow.
+    Connecting,
+    Open,
+    /// Delivers what it owes, then says farewell and waits for the peer's.
+    Closing {
+        since: Time,
+    },
+    /// The peer said farewell on this flow, and the answer is being written.
+    Answering {
+        flow: FlowId,
+        since: Time,
+    },
+    Over,
+}
+
+/// After any `handle_*` call, [`post`](Self::post) or [`close`](Self::close), the driver drains
+/// [`poll_action`](Self::poll_action) and [`poll_writable`](Self::poll_writable), and arms
+/// [`poll_timeout`](Self::poll_timeout). Every plan it takes must be handed back.
+#[derive(Debug)]
+pub struct Endpoint<R> {
+    side: Side<R>,
+    flows: Flows,
+    dialer: Dialer,
+    liveness: Liveness,
+    timeout: Option<Duration>,
+    life: Life,
+    failure: Option<Failure>,
+    tally: Tally,
+    deadline: Option<Time>,
+    /// Plans that are out and name a caller's buffer.
+    lent: usize,
+}
+
+impl<R: Region> Endpoint<R> {
+    /// A sender dials at its first timeout. A receiver is made when its first flow arrives.
+    pub fn new(setup: &Setup, now: Time) -> Self {
+        let (side, life) = match setup.card.role {
+            Role::Sender => {
+                (Side::Sender(Box::new(Sender::new(setup.rails, setup.max_flows))), Life::Connecting)
+            }
+            Role::Receiver => (Side::Receiver(Box::new(Receiver::new())), Life::Open),
+        };
+        let mut liveness = Liveness::default();
+        liveness.rest(now);
+        Self {
+            side,
+            flows: Flows::default(),
+            dialer: Dialer::new(&setup.card, setup.rails),
+            liveness,
+            timeout: setup.timeout,
+            life,
+            failure: None,
+            tally: Tally::default(),
+            deadline: (life == Life::Connecting).then_some(now),
+            lent: 0,
+        }
+    }
+
+    /// Posts a send or a receive, and returns its number. Requests are done in that order.
+    pub fn post(&mut self, region: R, now: Time) -> u64 {
+        let number = self.posted();
+        if !self.has_work() {
+            self.liveness.rest(now);
+        }
+        let result = match &mut self.side {
+            Side::Sender(sender) => {
+                sender.post(region, now);
+                Ok(())
+            }
+            Side::Receiver(receiver) => {
+                receiver.post(region, &mut self.tally).map(|()| receiver.review_credit(&mut self.flows))
+            }
+        };
+        if self.flows.is_stranded() {
+            self.wake_by(now);
+        }
+        self.settle(result, now);
+        number
+    }
+
+    pub fn posted(&self) -> u64 {
+        match &self.side {
+            Side::Sender(sender) => sender.posted(),
+            Side::Receiver(receiver) => receiver.posted,
+        }
+    }
+
+    /// How many requests are done. Their buffers are never touched again.
+    pub fn done(&self) -> u64 {
+        match &self.side {
+            Side::Sender(sender) => sender.done(),
+            Side::Receiver(receiver) => receiver.done,
+        }
+    }
+
+    /// The size of a receive that is done, and among the last [`MAX_REQUESTS`](super::MAX_REQUESTS).
+    pub fn received_size(&self, number: u64) -> Option<usize> {
+        match &self.side {
+            Side::Sender(_) => None,
+            Side::Receiver(receiver) => Some(receiver.size_of(number)),
+        }
+    }
+
+    /// Why the requests that are not done never will be. It waits for the plans that are out,
+    /// since one of them may still complete a request.
+    pub fn failure(&self) -> Option<Failure> {
+        self.failure.filter(|_| self.lent == 0)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.life != Life::Connecting && self.failure.is_none()
+    }
+
+    /// Abandons the requests that are not done, and starts the farewell.
+    /// Their buffers are free once [`lends_buffers`](Self::lends_buffers) is false.
+    pub fn close(&mut self, now: Time) {
+        if !self.has_work() {
+            self.liveness.rest(now);
+        }
+        self.settle(Err(Failure::Abandoned), now);
+    }
+
+    pub fn lends_buffers(&self) -> bool {
+        self.lent > 0
+    }
+
+    /// Whether the peer could lose something if this process ended now.
+    pub fn owes_peer(&self) -> bool {
+        match &self.side {
+            Side::Sender(sender) => self.life != Life::Over && sender.owes_delivery(),
+            Side::Receiver(receiver) => matches!(self.life, Life::Closing { .. }) && receiver.received > 0,
+        }
+    }
+
+    /// Whether the endpoint has no flows and will never want one.
+    pub fn is_over(&self) -> bool {
+        self.life == Life::Over
+    }
+
+    /// Takes a flow that the peer dialled, which arrives on receive queue `queue`.
+    pub fn handle_accepted(&mut self, rail: usize, queue: u32, now: Time) -> Option<FlowId> {
+        if matches!(self.life, Life::Answering { .. } | Life::Over) {
+            return None;
+        }
+        if self.flows.is_full() {
+            let stalest = self.flows.iter().min_by_key(|flow| flow.heard)?.id;
+            self.handle_loss(stalest, Loss::Broken, now);
+        }
+        let rail = rail % self.dialer.rails();
+        let id = self.flows.add(rail, Stage::Open, &Welcome::Admitted { queue }.encode(), now);
+        self.opened(rail, None, now);
+        self.settle(Ok(()), now);
+        Some(id)
+    }
+
+    /// Notes that a flow could not be dialled, or that reading from it has ended.
+    pub fn handle_loss(&mut self, id: FlowId, loss: Loss, now: Time) {
+        let Some(flow) = self.flows.close(id, false) else { return };
+        let failure = self.dialer.handle_loss(&flow, loss, self.flows.is_stranded(), now);
+        if let Side::Sender(sender) = &mut self.side {
+            self.tally.replacements += u64::from(flow.is_open() && self.life == Life::Open);
+            sender.handle_closed(flow);
+        }
+        self.wake_by(now);
+        self.settle(failure.map_or(Ok(()), Err), now);
+    }
+
+    /// Notes that the kernel could not read or write a caller's buffer.
+    pub fn handle_bad_buffer(&mut self, now: Time) {
+        self.settle(Err(Failure::BadBuffer), now);
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.flows.actions.pop_front()
+    }
+
+    /// A flow on which to call [`poll_write`](Self::poll_write).
+    pub fn poll_writable(&mut self) -> Option<FlowId> {
+        self.flows.pop_dirty()
+    }
+
+    /// Bytes of frames that a flow has yet to write.
+    pub fn unwritten(&self, id: FlowId) -> usize {
+        self.flows.get(id).map_or(0, |flow| flow.outbox.unwritten() as usize)
+    }
+
+    /// Notes that a full socket has room again, or that a dial has ended.
+    pub fn handle_writable(&mut self, id: FlowId) {
+        if let Some(flow) = self.flows.get_mut(id) {
+            flow.blocked = false;
+            self.flows.dirty.insert(id);
+        }
+    }
+
+    /// Plans a write. If this returns `true`, [`handle_written`](Self::handle_written) must follow.
+    pub fn poll_write(&mut self, id: FlowId, batch: &mut Batch<R>) -> bool {
+        batch.clear();
+        let Some(flow) = self.flows.get_mut(id).filter(|flow| !flow.writing && !flow.blocked) else {
+            return false;
+        };
+        if let Side::Receiver(receiver) = &mut self.side {
+            receiver.prepare_write(flow);
+        }
+        batch.push_inline(&flow.control);
+        batch.control = flow.control.len();
+        if let Side::Sender(sender) = &mut self.side {
+            sender.gather(flow, batch);
+        }
+        flow.writing = batch.size() > 0;
+        self.lent += usize::from(batch.names_a_buffer());
+        flow.writing
+    }
+
+    /// Notes that the first `count` bytes were written, and whether the socket is now `full`.
+    /// A write that fails counts as full: what the peer wrote is still read, up to the error.
+    pub fn handle_written(&mut self, id: FlowId, batch: &Batch<R>, count: usize, full: bool, now: Time) {
+        self.lent -= usize::from(batch.names_a_buffer());
+        let control = count.min(batch.control);
+        if let Side::Sender(sender) = &mut self.side {
+            sender.handle_written(self.flows.get_mut(id), batch, count - control);
+        }
+        if let Some(flow) = self.flows.get_mut(id) {
+            flow.control.drain(..control);
+            (flow.writing, flow.blocked) = (false, full);
+            let connected = count > 0 && matches!(flow.stage, Stage::Dialing { .. });
+            if connected {
+                flow.stage = Stage::Greeting;
+            }
+            if !flow.control.is_empty() || flow.outbox.unwritten() > 0 || flow.inbox.ack_due {
+                self.flows.dirty.insert(id);
+            }
+        }
+        self.settle(Ok(()), now);
+    }
+
+    /// Plans a read. If this returns a plan, [`handle_read`](Self::handle_read) must follow.
+    pub fn poll_read(&mut self, id: FlowId) -> Option<ReadPlan<R>> {
+        let flow = self.flows.get_mut(id).filter(|flow| !flow.reading)?;
+        flow.reading = true;
+        let plan = match &mut self.side {
+            Side::Sender(_) => ReadPlan::staged(ACK_STAGING),
+            Side::Receiver(receiver) => receiver.plan_read(flow),
+        };
+        self.lent += usize::from(plan.direct.is_some());
+        Some(plan)
+    }
+
+    /// Takes what a read brought: `direct` bytes in the plan's buffer, and then `staged`.
+    pub fn handle_read(&mut self, id: FlowId, plan: ReadPlan<R>, direct: usize, staged: &[u8], now: Time) {
+        self.lent -= usize::from(plan.direct.is_some());
+        if let Some(flow) = self.flows.get_mut(id) {
+            flow.reading = false;
+            if direct + staged.len() > 0 {
+                (flow.heard, flow.silent) = (now, false);
+            }
+            if let Side::Receiver(receiver) = &mut self.side {
+                receiver.handle_placed(flow, direct);
+            }
+        }
+        let result = self.parse(id, staged, now);
+        if let Side::Receiver(receiver) = &mut self.side {
+            receiver.unpin(&plan);
+            receiver.finish_read(&mut self.flows, id, &mut self.tally);
+        }
+        self.settle(result, now);
+    }
+
+    fn parse(&mut self, id: FlowId, mut input: &[u8], now: Time) -> Result<(), Failure> {
+        while !input.is_empty()
+            && let Some(flow) = self.flows.get_mut(id)
+        {
+            if let Side::Receiver(receiver) = &mut self.side
+                && flow.inbox.in_payload()
+            {
+                receiver.handle_payload(flow, &mut input, &mut self.tally);
+                continue;
+            }
+            let Some(header) = flow.take_header(&mut input) else { break };
+            if !flow.is_open() {
+                self.handle_welcome(id, Welcome::decode(&header), now)?;
+                continue;
+            }
+            match (&mut self.side, Frame::decode(&header).map_err(Failure::Violation)?) {
+                (Side::Receiver(receiver), frame @ (Frame::Data(_) | Frame::Probe { .. })) => {
+                    // Parsing goes on, so that the flow stays in step and can carry the farewell.
+                    if let Err(failure) = receiver.handle_frame(flow, frame) {
+                        receiver.finish_read(&mut self.flows, id, &mut self.tally);
+                        self.fail(failure, now);
+                    }
+                }
+                (Side::Sender(sender), Frame::Ack(ack)) => {
+                    if sender.handle_ack(&mut self.flows, id, ack, &mut self.tally, now)? {
+                        self.wake_by(now);
+                    }
+                }
+                (side, Frame::Bye { received, oversize }) => {
+                    match side {
+                        Side::Sender(sender) => sender.handle_counts(received, 0, &mut self.tally, now)?,
+                        Side::Receiver(receiver) => {
+                            receiver.finish_read(&mut self.flows, id, &mut self.tally)
+                        }
+                    }
+                    self.failure.get_or_insert(oversize.map_or(Failure::PeerClosed, Failure::Oversize));
+                    if !matches!(self.life, Life::Answering { .. }) {
+                        self.life = Life::Answering { flow: id, since: now };
+                    }
+                }
+                _ => return Err(Failure::Violation("a frame meant for the other direction")),
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_welcome(&mut self, id: FlowId, welcome: Option<Welcome>, now: Time) -> Result<(), Failure> {
+        let stranded = self.flows.is_stranded();
+        match (welcome, self.flows.get_mut(id)) {
+            (Some(Welcome::Admitted { queue }), Some(flow)) => {
+                (flow.stage, flow.queue) = (Stage::Open, Some(queue));
+                let (rail, handshake) = (flow.rail, now.saturating_sub(flow.born));
+                self.opened(rail, Some(handshake), now);
+            }
+            (Some(Welcome::Incompatible { oldest, newest }), _) => {
+                return Err(Failure::Incompatible { oldest, newest });
+            }
+            (Some(Welcome::UnknownToken), _) if stranded => return Err(Failure::PeerClosed),
+            _ => self.handle_loss(id, Loss::Refused, now),
+        }
+        Ok(())
+    }
+
+    fn opened(&mut self, rail: usize, handshake: Option<Duration>, now: Time) {
+        self.dialer.handle_opened(rail);
+        if self.life == Life::Connecting {
+            self.life = Life::Open;
+        }
+        match &mut self.side {
+            Side::Sender(sender) => sender.handle_opened(&mut self.flows, handshake, now),
+            Side::Receiver(receiver) => receiver.review_credit(&mut self.flows),
+        }
+        self.wake_by(now);
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.deadline
+    }
+
+    pub fn handle_timeout(&mut self, host: &impl Host, now: Time) {
+        self.deadline = None;
+        if self.is_over() {
+            return;
+        }
+        while let Some(id) = self.flows.find(|flow| Dialer::is_hopeless(flow, now)) {
+            self.flows.close(id, false);
+        }
+        let mut result = Ok(());
+        if self.has_work() {
+            let unreachable = self.liveness.check(&mut self.flows, host, now);
+            if self.timeout.is_some_and(|limit| unreachable >= limit) {
+                result = Err(Failure::Unreachable(unreachable));
+            }
+        }
+        if let Side::Sender(sender) = &mut self.side {
+            sender.pump(&mut self.flows, &mut self.tally, now);
+            self.deadline = sender.review(&mut self.flows, host, &mut self.tally, now);
+        }
+        let needs_a_flow = self.has_work() && self.flows.is_stranded();
+        for rail in 0..self.dialer.rails() {
+            let missing = match (&self.side, self.life) {
+                (_, Life::Answering { .. }) => 0,
+                (Side::Sender(sender), Life::Open) => {
+                    sender.missing(&self.flows, rail, now).max(needs_a_flow.into())
+                }
+                _ => needs_a_flow.into(),
+            };
+            if let Some(at) = self.dialer.supply(&mut self.flows, rail, missing, now) {
+                self.wake_by(at);
+            }
+        }
+        self.settle(result, now);
+    }
+
+    fn has_work(&self) -> bool {
+        match (&self.side, self.life) {
+            (_, Life::Over) => false,
+            (Side::Sender(sender), Life::Open) => sender.has_undelivered(),
+            (Side::Receiver(receiver), Life::Open) => receiver.done < receiver.posted,
+            _ => true,
+        }
+    }
+
+    fn wake_by(&mut self, at: Time) {
+        self.deadline = Some(self.deadline.map_or(at, |deadline| deadline.min(at)));
+    }
+
+    /// Ends every event: acts on its failure, sends what it made possible, and sets the timer.
+    fn settle(&mut self, result: Result<(), Failure>, now: Time) {
+        if let Err(failure) = result {
+            self.fail(failure, now);
+        }
+        let running = matches!(self.life, Life::Open | Life::Closing { .. });
+        let (waiting, review_within) = match &mut self.side {
+            Side::Sender(sender) if running => {
+                sender.pump(&mut self.flows, &mut self.tally, now);
+                (sender.waiting_for(), sender.has_undelivered().then(|| sender.review_within()))
+            }
+            Side::Receiver(receiver) if running => (receiver.waiting_for(), None),
+            _ => (Wait::Nothing, None),
+        };
+        self.tally.wait_for(waiting, now);
+        if matches!(self.life, Life::Closing { .. } | Life::Answering { .. }) {
+            self.say_farewell(now);
+        }
+        if self.has_work() {
+            self.wake_by(self.liveness.next_check());
+        }
+        if let Some(within) = review_within {
+            self.wake_by(now + within);
+        }
+    }
+
+    fn fail(&mut self, failure: Failure, now: Time) {
+        self.failure.get_or_insert(failure);
+        // Only here can the peer still be told, or be owed anything.
+        if !matches!(failure, Failure::Abandoned | Failure::Oversize(_)) || self.life == Life::Connecting {
+            self.end(None);
+        } else if self.life == Life::Open {
+            self.life = Life::Closing { since: now };
+            self.wake_by(now);
+        }
+        match &mut self.side {
+            Side::Sender(sender) if failure == Failure::Abandoned => sender.abandon(&mut self.flows),
+            // What is whole in the stash can still be received after the peer has gone.
+            Side::Receiver(receiver) if matches!(failure, Failure::Abandoned | Failure::Oversize(_)) => {
+                receiver.stop()
+            }
+            _ => {}
+        }
+    }
+
+    fn say_farewell(&mut self, now: Time) {
+        let (only, since) = match (self.life, &self.side) {
+            (Life::Closing { .. }, Side::Sender(sender)) if sender.has_undelivered() => {
+                self.life = Life::Closing { since: now };
+                return;
+            }
+            (Life::Closing { since }, _) => (None, since),
+            (Life::Answering { flow, since }, _) => (Some(flow), since),
+            _ => return,
+        };
+        let oversize = if let Some(Failure::Oversize(sizes)) = self.failure { Some(sizes) } else { None };
+        self.flows.each(|flow, dirty| {
+            if flow.is_open()
+                && only.is_none_or(|id| id == flow.id)
+                && !std::mem::replace(&mut flow.said_bye, true)
+            {
+                match &self.side {
+                    Side::Sender(_) => flow.outbox.push(Frame::Bye { received: 0, oversize: None }, now),
+                    Side::Receiver(receiver) => {
+                        flow.control.extend(Frame::Bye { received: receiver.received, oversize }.encode());
+                    }
+                }
+                dirty.insert(flow.id);
+            }
+        });
+        let is_written =
+            |flow: &Flow| flow.blocked || (flow.control.is_empty() && flow.outbox.unwritten() == 0);
+        if only.is_some_and(|id| self.flows.get(id).is_none_or(is_written)) || now >= since + FAREWELL_LIMIT {
+            self.end(only);
+        }
+    }
+
+    /// Closes every flow, letting what was written on `flushed` go out.
+    fn end(&mut self, flushed: Option<FlowId>) {
+        while let Some(id) = self.flows.find(|_| true) {
+            self.flows.close(id, Some(id) == flushed);
+        }
+        (self.life, self.deadline) = (Life::Over, None);
+    }
+
+    pub fn tally(&self, now: Time) -> Tally {
+        self.tally.at(now)
+    }
+
+    pub fn flows(&self) -> impl Iterator<Item = FlowReport> {
+        self.flows.iter().filter(|flow| flow.is_open()).map(|flow| FlowReport {
+            id: flow.id,
+            rail: flow.rail,
+            bytes: flow.inbox.consumed + flow.outbox.acked,
+            rate: flow.outbox.measured_rate(),
+            resent_bytes: flow.inbox.discarded + flow.outbox.resent_bytes,
+            benched: flow.outbox.is_benched(),
+        })
+    }
+}

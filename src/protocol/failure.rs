@@ -1,0 +1,58 @@
+//! Why a comm can go no further.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::card::CardError;
+use super::frame::Oversize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// Not even the peer's kernel has answered for this long.
+    Unreachable(Duration),
+    /// The peer's host answers, but nothing listens there any more.
+    PeerGone,
+    PeerClosed,
+    /// The peer sent what no Braid would.
+    Violation(&'static str),
+    Oversize(Oversize),
+    Incompatible {
+        oldest: u8,
+        newest: u8,
+    },
+    /// No flow could be opened, for want of a local resource; holds the `errno`.
+    Exhausted(i32),
+    /// A request named memory that is not mapped.
+    BadBuffer,
+    /// The caller took back a buffer, or closed the comm, before the request was done.
+    Abandoned,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Unreachable(time) => {
+                write!(f, "the peer has been unreachable for {:.0} s", time.as_secs_f64())
+            }
+            Self::PeerGone => f.write_str("the peer's process is gone: its host refuses new connections"),
+            Self::PeerClosed => f.write_str("the peer has closed this connection, or no longer knows it"),
+            Self::Violation(what) => write!(f, "the peer broke the protocol with {what}"),
+            Self::Oversize(Oversize { sent, room }) => write!(
+                f,
+                "a send of {sent} bytes met a receive of {room} bytes; the ranks disagree on a size or a setting"
+            ),
+            Self::Incompatible { oldest, newest } => {
+                write!(f, "the handshake failed: {}", CardError::Incompatible { oldest, newest })
+            }
+            Self::Exhausted(errno) => {
+                write!(
+                    f,
+                    "this process cannot open a connection: {}",
+                    std::io::Error::from_raw_os_error(errno)
+                )
+            }
+            Self::BadBuffer => f.write_str("a request names memory that this process cannot access"),
+            Self::Abandoned => f.write_str("a buffer was deregistered while a request still used it"),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The table of a comm's flows, and what both roles keep about each.
+
+use std::collections::VecDeque;
+
+use super::frame::HEADER_BYTES;
+use super::receiver::Inbox;
+use super::sender::Outbox;
+use super::{MAX_FLOWS, Time};
+
+/// Room for the flows in use, and for as many again being dialled, benched or not yet known dead.
+const MAX_SLOTS: usize = 2 * MAX_FLOWS;
+
+/// Names a flow. A slot is used again, but under another generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FlowId {
+    slot: u8,
+    generation: u32,
+}
+
+impl FlowId {
+    pub fn slot(self) -> usize {
+        self.slot.into()
+    }
+
+    /// Counts the flows that the comm has had, from 0.
+    pub fn serial(self) -> u32 {
+        self.generation
+    }
+}
+
+/// A set of flow slots.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FlowSet(u128);
+
+impl FlowSet {
+    pub(super) fn insert(&mut self, flow: FlowId) {
+        self.0 |= 1 << flow.slot;
+    }
+
+    fn pop(&mut self) -> Option<usize> {
+        let slot = (self.0 != 0).then(|| self.0.trailing_zeros() as usize)?;
+        self.0 &= self.0 - 1;
+        Some(slot)
+    }
+}
+
+/// What the driver must do with a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Connect to the peer from a new source port.
+    Dial { flow: FlowId, rail: usize },
+    /// With `flush`, what was written still goes out; without, it is dropped and the peer reset.
+    Close { flow: FlowId, flush: bool },
+}
+
+/// How a flow ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// Reset, closed, timed out or unroutable.
+    Broken,
+    /// The peer's host said that nothing listens.
+    Refused,
+    /// This host lacks descriptors, ports or memory; holds the `errno`.
+    Exhausted(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// TCP is connecting. Past `patient_until` another dial starts beside this one.
+    Dialing {
+        patient_until: Option<Time>,
+    },
+    /// The card is written, or being written, and the welcome awaited.
+    Greeting,
+    Open,
+}
+
+#[derive(Debug)]
+pub(super) struct Flow {
+    pub id: FlowId,
+    pub rail: usize,
+    pub stage: Stage,
+    pub born: Time,
+    pub heard: Time,
+    /// The peer's kernel does not answer on this flow.
+    pub silent: bool,
+    /// The receive queue that the flow lands on at the peer, if the peer said.
+    pub queue: Option<u32>,
+    /// Bytes to write before anything else: the handshake, and all that a receiver says.
+    pub control: Vec<u8>,
+    pub said_bye: bool,
+    pub reading: bool,
+    pub writing: bool,
+    /// The socket is full until the driver says otherwise.
+    pub blocked: bool,
+    pub inbox: Inbox,
+    pub outbox: Outbox,
+    header: [u8; HEADER_BYTES],
+    header_len: usize,
+}
+
+impl Flow {
+    pub fn is_open(&self) -> bool {
+        self.stage == Stage::Open
+    }
+
+    /// Takes bytes from `input` towards a header, and returns it once it is whole.
+    pub fn take_header(&mut self, input: &mut &[u8]) -> Option<[u8; HEADER_BYTES]> {
+        let (taken, rest) = input.split_at(input.len().min(HEADER_BYTES - self.header_len));
+        self.header[self.header_len..][..taken.len()].copy_from_slice(taken);
+        self.header_len = (self.header_len + taken.len()) % HEADER_BYTES;
+        *input = rest;
+        (self.header_len == 0 && !taken.is_empty()).then_some(self.header)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Flows {
+    slots: Vec<Option<Flow>>,
+    generation: u32,
+    /// Flows that may have something to write.
+    pub dirty: FlowSet,
+    pub actions: VecDeque<Action>,
+}
+
+impl Flows {
+    pub fn is_full(&self) -> bool {
+        self.iter().count() == MAX_SLOTS
+    }
+
+    /// Adds a flow that first writes `handshake`. The table must not be full.
+    pub fn add(&mut self, rail: usize, stage: Stage, handshake: &[u8], now: Time) -> FlowId {
+        let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.slots.reserve_exact(1);
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        let id = FlowId { slot: slot as u8, generation: self.generation };
+        self.generation = self.generation.wrapping_add(1);
+        self.slots[slot] = Some(Flow {
+            id,
+            rail,
+            stage,
+            born: now,
+            heard: now,
+            silent: false,
+            queue: None,
+            control: handshake.to_vec(),
+            said_bye: false,
+            reading: false,
+            writing: false,
+            blocked: false,
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            header: [0; HEADER_BYTES],
+            header_len: 0,
+        });
+        self.dirty.insert(id);
+        id
+    }
+
+    pub fn close(&mut self, id: FlowId, flush: bool) -> Option<Flow> {
+        let flow = self.slots.get_mut(id.slot())?.take_if(|flow| flow.id == id)?;
+        self.actions.push_back(Action::Close { flow: id, flush });
+        Some(flow)
+    }
+
+    pub fn get(&self, id: FlowId) -> Option<&Flow> {
+        self.slots.get(id.slot())?.as_ref().filter(|flow| flow.id == id)
+    }
+
+    pub fn get_mut(&mut self, id: FlowId) -> Option<&mut Flow> {
+        self.slots.get_mut(id.slot())?.as_mut().filter(|flow| flow.id == id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Flow> + Clone {
+        self.slots.iter().flatten()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Flow> {
+        self.slots.iter_mut().flatten()
+    }
+
+    /// Visits every flow, with the set in which to mark those that now have something to write.
+    pub fn each(&mut self, mut visit: impl FnMut(&mut Flow, &mut FlowSet)) {
+        self.slots.iter_mut().flatten().for_each(|flow| visit(flow, &mut self.dirty));
+    }
+
+    pub fn find(&self, wanted: impl Fn(&Flow) -> bool) -> Option<FlowId> {
+        self.iter().find(|flow| wanted(flow)).map(|flow| flow.id)
+    }
+
+    /// Whether no open flow reaches the peer.
+    pub fn is_stranded(&self) -> bool {
+        !self.iter().any(|flow| flow.is_open() && !flow.silent)
+    }
+
+    pub fn pop_dirty(&mut self) -> Option<FlowId> {
+        loop {
+            let slot = self.dirty.pop()?;
+            if let Some(flow) = self.slots[slot].as_ref().filter(|flow| !flow.blocked && !flow.writing) {
+                return Some(flow.id);
+            }
+        }
+    }
+}

@@ -1,0 +1,330 @@
+//! The receiving half: places chunks, and answers with acknowledgements and credit.
+//!
+//! It only ever reacts. Whatever it says may be lost with a flow, and the sender asks again.
+
+use std::collections::VecDeque;
+
+use super::cells::Cells;
+use super::flow::{Flow, Flows};
+use super::frame::{Ack, Chunk, Frame, HEADER_BYTES, Oversize};
+use super::tally::{Tally, Wait};
+use super::{
+    EAGER_MAX, EAGER_RING, Failure, FlowId, MAX_REQUESTS, MESSAGE_WINDOW, ReadPlan, Region, STAGING_BYTES,
+};
+
+/// While the sender holds this much unused credit, more can wait for the next acknowledgement.
+const AMPLE_CREDIT: u64 = 2;
+/// Beside a message this large a packet of credit costs nothing, and waiting could cost a round trip.
+const PROMPT_CREDIT_FROM: u32 = 256 << 10;
+/// The sender hears of freed stash well before it can run out.
+const REPORT_FREED_BYTES: usize = EAGER_RING / 4;
+const REPORT_FREED_MESSAGES: u64 = MESSAGE_WINDOW / 2;
+
+/// What the receiver keeps for each flow.
+#[derive(Debug, Default)]
+pub(super) struct Inbox {
+    /// The frame whose payload is being read, and how much of that is still to come.
+    current: Option<(Frame, usize)>,
+    pub consumed: u64,
+    pub discarded: u64,
+    pub ack_due: bool,
+    /// The last chunk was large, so the next is best read straight into its buffer.
+    bulk: bool,
+}
+
+impl Inbox {
+    pub fn in_payload(&self) -> bool {
+        self.current.is_some()
+    }
+}
+
+#[derive(Debug)]
+struct Slot<R> {
+    region: Option<R>,
+    /// What has yet to arrive; `None` before the first chunk.
+    missing: Option<Cells>,
+    /// Set when the message began to arrive before its receive was posted.
+    stash_at: Option<usize>,
+    /// Reads in progress into `region`.
+    pins: u32,
+}
+
+impl<R> Slot<R> {
+    const EMPTY: Self = Self { region: None, missing: None, stash_at: None, pins: 0 };
+
+    fn is_whole(&self) -> bool {
+        self.missing.is_some_and(|cells| cells.is_empty())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Receiver<R> {
+    /// Messages from `done` on.
+    slots: VecDeque<Slot<R>>,
+    pub done: u64,
+    pub posted: u64,
+    pub received: u64,
+    sizes: [u32; MAX_REQUESTS],
+    stash: Vec<u8>,
+    /// One past the highest message seen, and its size.
+    started: u64,
+    latest_size: u32,
+    /// One past the last receive that is large enough to need credit.
+    credit_needed: u64,
+    /// What the last acknowledgement gave as `posted`.
+    advertised: u64,
+    freed_bytes: usize,
+    /// The flow on which the sender was last heard, which is the likeliest to work.
+    latest_flow: Option<FlowId>,
+    /// No buffer may be touched any more.
+    stopped: bool,
+}
+
+impl<R: Region> Receiver<R> {
+    pub fn new() -> Self {
+        Self {
+            slots: VecDeque::new(),
+            done: 0,
+            posted: 0,
+            received: 0,
+            sizes: [0; MAX_REQUESTS],
+            stash: Vec::new(),
+            started: 0,
+            latest_size: 0,
+            credit_needed: 0,
+            advertised: 0,
+            freed_bytes: 0,
+            latest_flow: None,
+            stopped: false,
+        }
+    }
+
+    pub fn post(&mut self, region: R, tally: &mut Tally) -> Result<(), Failure> {
+        let message = self.posted;
+        self.posted += 1;
+        if self.stopped {
+            return Ok(());
+        }
+        let room = region.size();
+        if room > EAGER_MAX {
+            self.credit_needed = self.posted;
+        }
+        let slot = self.slot(message);
+        slot.region = Some(region);
+        slot.missing.map_or(Ok(()), |cells| fits(cells.total(), room))?;
+        self.advance(tally);
+        Ok(())
+    }
+
+    /// The size of a message that is done, and among the last [`MAX_REQUESTS`].
+    pub fn size_of(&self, message: u64) -> usize {
+        self.sizes[message as usize % MAX_REQUESTS] as usize
+    }
+
+    pub fn stop(&mut self) {
+        self.stopped = true;
+    }
+
+    pub fn waiting_for(&self) -> Wait {
+        match (self.done < self.posted, self.done < self.started) {
+            (false, _) => Wait::Nothing,
+            (true, true) => Wait::Network,
+            (true, false) => Wait::Peer,
+        }
+    }
+
+    pub fn plan_read(&mut self, flow: &Flow) -> ReadPlan<R> {
+        let staging = if flow.inbox.bulk { HEADER_BYTES } else { STAGING_BYTES };
+        let Some((frame, left)) = flow.inbox.current else { return ReadPlan::staged(staging) };
+        if let Frame::Data(chunk) = frame
+            && let Some(slot) = self.incomplete(chunk.message)
+            && let (Some(region), None) = (&slot.region, slot.stash_at)
+        {
+            let end = (chunk.offset + chunk.len) as usize;
+            slot.pins += 1;
+            return ReadPlan {
+                direct: Some((region.clone(), end - left..end)),
+                staging,
+                message: chunk.message,
+            };
+        }
+        ReadPlan::staged((left + staging).min(STAGING_BYTES))
+    }
+
+    pub fn unpin(&mut self, plan: &ReadPlan<R>) {
+        if plan.direct.is_some() {
+            self.slot(plan.message).pins -= 1;
+        }
+    }
+
+    pub fn handle_frame(&mut self, flow: &mut Flow, frame: Frame) -> Result<(), Failure> {
+        self.latest_flow = Some(flow.id);
+        flow.inbox.consumed += HEADER_BYTES as u64;
+        flow.inbox.current = Some((frame, frame.payload()));
+        if let Frame::Data(chunk) = frame {
+            flow.inbox.bulk = !chunk.is_eager();
+            self.admit(&chunk)?;
+        }
+        self.handle_placed(flow, 0);
+        Ok(())
+    }
+
+    fn admit(&mut self, chunk: &Chunk) -> Result<(), Failure> {
+        if self.stopped || chunk.message < self.received {
+            return Ok(());
+        }
+        if chunk.message - self.done >= MESSAGE_WINDOW || (!chunk.is_eager() && chunk.message >= self.posted)
+        {
+            return Err(Failure::Violation("a message beyond its credit"));
+        }
+        if chunk.message >= self.started {
+            (self.started, self.latest_size) = (chunk.message + 1, chunk.total);
+        }
+        let slot = self.slot(chunk.message);
+        match (slot.missing, &slot.region) {
+            (Some(cells), _) if cells.total() == chunk.total => return Ok(()),
+            (Some(_), _) => return Err(Failure::Violation("two sizes for one message")),
+            (None, Some(region)) => fits(chunk.total, region.size())?,
+            (None, None) => slot.stash_at = Some(chunk.ring_at as usize),
+        }
+        slot.missing = Some(Cells::all(chunk.total));
+        if let Some(at) = slot.stash_at {
+            grow_ring(&mut self.stash, at + chunk.total as usize);
+        }
+        Ok(())
+    }
+
+    /// Takes the current frame's payload from the front of `input`.
+    pub fn handle_payload(&mut self, flow: &mut Flow, input: &mut &[u8], tally: &mut Tally) {
+        let Some((frame, left)) = flow.inbox.current else { return };
+        let (bytes, rest) = input.split_at(left.min(input.len()));
+        *input = rest;
+        if let Frame::Data(chunk) = frame {
+            let offset = (chunk.offset + chunk.len) as usize - left;
+            match self.incomplete(chunk.message) {
+                Some(&mut Slot { stash_at: Some(at), .. }) => {
+                    self.stash[at + offset..][..bytes.len()].copy_from_slice(bytes);
+                }
+                Some(Slot { region: Some(region), .. }) => region.write(offset, bytes),
+                _ => {
+                    flow.inbox.discarded += bytes.len() as u64;
+                    tally.resent_bytes += bytes.len() as u64;
+                }
+            }
+        }
+        self.handle_placed(flow, bytes.len());
+    }
+
+    /// Notes that `count` more bytes of the current frame's payload are where they belong.
+    pub fn handle_placed(&mut self, flow: &mut Flow, count: usize) {
+        let Some((frame, left)) = flow.inbox.current else { return };
+        flow.inbox.consumed += count as u64;
+        flow.inbox.current = (count < left).then_some((frame, left - count));
+        match frame {
+            _ if count < left => {}
+            Frame::Data(chunk) => {
+                flow.inbox.ack_due |= chunk.wants_ack;
+                if let Some(Slot { missing: Some(cells), .. }) = self.incomplete(chunk.message) {
+                    cells.remove(chunk.offset..chunk.offset + chunk.len);
+                }
+            }
+            _ => flow.inbox.ack_due = true,
+        }
+    }
+
+    /// Completes what can be completed, and decides whether `flow` must now say so.
+    pub fn finish_read(&mut self, flows: &mut Flows, flow: FlowId, tally: &mut Tally) {
+        let sender_waits = self.advance(tally);
+        if sender_waits {
+            self.announce(flows);
+        }
+        if flows.get(flow).is_some_and(|flow| flow.inbox.ack_due) {
+            flows.dirty.insert(flow);
+        } else {
+            self.review_credit(flows);
+        }
+    }
+
+    /// Returns whether a message arrived whose send is not done until it is acknowledged.
+    fn advance(&mut self, tally: &mut Tally) -> bool {
+        let mut sender_waits = false;
+        while !self.stopped
+            && let Some(slot) = self.slots.get((self.received - self.done) as usize)
+            && slot.is_whole()
+            && slot.pins == 0
+        {
+            sender_waits |= slot.missing.is_some_and(|cells| cells.total() as usize > EAGER_MAX);
+            self.received += 1;
+        }
+        while !self.stopped
+            && self.done < self.received.min(self.posted)
+            && let Some(Slot { region: Some(region), missing: Some(cells), stash_at, .. }) =
+                self.slots.pop_front()
+        {
+            let size = cells.total() as usize;
+            if let Some(at) = stash_at {
+                region.write(0, &self.stash[at..at + size]);
+                self.freed_bytes += size;
+            }
+            self.sizes[self.done as usize % MAX_REQUESTS] = cells.total();
+            self.done += 1;
+            tally.messages += 1;
+            tally.bytes += size as u64;
+        }
+        sender_waits
+    }
+
+    /// Volunteers an acknowledgement if the sender may be waiting for credit or for stash.
+    pub fn review_credit(&mut self, flows: &mut Flows) {
+        let short = self.advertised < self.started + AMPLE_CREDIT || self.latest_size >= PROMPT_CREDIT_FROM;
+        if (short && self.credit_needed > self.advertised)
+            || self.freed_bytes >= REPORT_FREED_BYTES
+            || self.posted - self.advertised >= REPORT_FREED_MESSAGES
+        {
+            self.announce(flows);
+        }
+    }
+
+    fn announce(&mut self, flows: &mut Flows) {
+        let id = self.latest_flow.filter(|&id| flows.get(id).is_some()).or_else(|| flows.find(Flow::is_open));
+        if let Some(flow) = id.and_then(|id| flows.get_mut(id)) {
+            flow.inbox.ack_due = true;
+            let id = flow.id;
+            flows.dirty.insert(id);
+        }
+    }
+
+    /// Writes the acknowledgement that is due, as late as possible so that it is the newest.
+    pub fn prepare_write(&mut self, flow: &mut Flow) {
+        if flow.control.len() < 2 * HEADER_BYTES && std::mem::take(&mut flow.inbox.ack_due) {
+            let ack = Ack { consumed: flow.inbox.consumed, received: self.received, posted: self.posted };
+            flow.control.extend(Frame::Ack(ack).encode());
+            (self.advertised, self.freed_bytes) = (self.posted, 0);
+        }
+    }
+
+    fn slot(&mut self, message: u64) -> &mut Slot<R> {
+        let index = (message - self.done) as usize;
+        if index >= self.slots.len() {
+            self.slots.resize_with(index + 1, || Slot::EMPTY);
+        }
+        &mut self.slots[index]
+    }
+
+    /// The slot of a message that still lacks bytes. Any other bytes are duplicates or padding.
+    fn incomplete(&mut self, message: u64) -> Option<&mut Slot<R>> {
+        let index = message.checked_sub(self.done).filter(|_| !self.stopped)?;
+        self.slots.get_mut(index as usize).filter(|slot| !slot.is_whole())
+    }
+}
+
+fn fits(sent: u32, room: usize) -> Result<(), Failure> {
+    if sent as usize <= room { Ok(()) } else { Err(Failure::Oversize(Oversize { sent, room: room as u32 })) }
+}
+
+/// Rings grow on demand, so that a comm which only carries tiny or large messages stays small.
+pub(super) fn grow_ring(ring: &mut Vec<u8>, needed: usize) {
+    if ring.len() < needed {
+        ring.resize(needed.next_power_of_two(), 0);
+    }
+}

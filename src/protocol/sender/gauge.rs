@@ -1,0 +1,78 @@
+//! Estimates one flow's rate from the acknowledgements of its chunks.
+
+use std::time::Duration;
+
+/// Assumed before anything is measured: 1 Gbit/s, in bytes a second.
+const FIRST_GUESS: f64 = 125e6;
+/// Fewer bytes than this measure latency rather than rate.
+const MIN_SAMPLE_BYTES: u64 = 8 << 10;
+/// The weight that history keeps at each sample: about five chunks of memory.
+const MEMORY: f64 = 0.8;
+/// For planning, an estimate is held within this factor of the typical flow's, since a few
+/// samples are noisy and a flow that is really much slower gets benched.
+const TRUSTED_SPREAD: f64 = 2.0;
+/// A sample this many times below the typical rate is slow.
+const SLOW_FACTOR: f64 = 4.0;
+/// One slow sample may be the receiver's hiccup; this many in a row are the flow's fault.
+const SLOW_SAMPLES: u32 = 3;
+
+#[derive(Debug)]
+pub(super) struct Gauge {
+    /// Decayed sums. Their ratio, unlike a mean of rates, is not fooled by bunched acknowledgements.
+    bytes: f64,
+    seconds: f64,
+    /// The median rate of the flows on the same rail.
+    typical: f64,
+    planned: f64,
+    slow_samples: u32,
+}
+
+impl Default for Gauge {
+    fn default() -> Self {
+        Self { bytes: 0.0, seconds: 0.0, typical: FIRST_GUESS, planned: FIRST_GUESS, slow_samples: 0 }
+    }
+}
+
+impl Gauge {
+    pub fn measured(&self) -> Option<f64> {
+        (self.seconds > 0.0).then(|| self.bytes / self.seconds)
+    }
+
+    /// The rate to plan with, in bytes a second.
+    pub fn rate(&self) -> f64 {
+        self.planned
+    }
+
+    /// How long `bytes` should take at worst, on a flow that is well.
+    pub fn expected(&self, bytes: u64) -> Duration {
+        Duration::from_secs_f64(bytes as f64 / self.planned.min(self.typical).max(1.0))
+    }
+
+    pub fn set_typical(&mut self, typical: f64) {
+        self.typical = typical;
+        self.planned =
+            self.measured().unwrap_or(typical).clamp(typical / TRUSTED_SPREAD, typical * TRUSTED_SPREAD);
+    }
+
+    pub fn sample(&mut self, bytes: u64, took: Duration) {
+        if bytes >= MIN_SAMPLE_BYTES {
+            self.bytes = self.bytes * MEMORY + bytes as f64;
+            self.seconds = self.seconds * MEMORY + took.as_secs_f64();
+            self.slow_samples = if self.is_slow_sample(bytes, took) { self.slow_samples + 1 } else { 0 };
+            self.set_typical(self.typical);
+        }
+    }
+
+    pub fn is_slow_sample(&self, bytes: u64, took: Duration) -> bool {
+        bytes as f64 * SLOW_FACTOR < self.typical * took.as_secs_f64()
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.slow_samples >= SLOW_SAMPLES
+    }
+
+    /// Forgets the flow's past, as if it were new.
+    pub fn reset(&mut self) {
+        *self = Self { typical: self.typical, planned: self.typical, ..Self::default() };
+    }
+}

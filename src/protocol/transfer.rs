@@ -1,0 +1,117 @@
+//! Plans for one write or one read, which a driver carries out without holding the endpoint.
+//!
+//! A plan pins the messages whose buffers it names: they are not done until it is handed back.
+
+use std::ops::Range;
+
+/// A piece of a gathered write.
+#[derive(Clone, Debug)]
+pub enum Part<R> {
+    /// Bytes of [`Batch::inline`].
+    Inline(Range<usize>),
+    /// Bytes of a caller's buffer.
+    Payload { message: u64, region: R, bytes: Range<usize> },
+    /// This many bytes of any value, at most [`Part::MAX_PADDING`], which the receiver drops.
+    Padding(usize),
+}
+
+impl<R> Part<R> {
+    pub const MAX_PADDING: usize = 64 << 10;
+
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Inline(bytes) | Self::Payload { bytes, .. } => bytes.len(),
+            Self::Padding(len) => *len,
+        }
+    }
+}
+
+/// All that a flow has to write, as one system call. A driver reuses it, so it never allocates.
+#[derive(Debug)]
+pub struct Batch<R> {
+    inline: Vec<u8>,
+    parts: Vec<Part<R>>,
+    size: usize,
+    /// How many of the leading bytes are the flow's control bytes.
+    pub(super) control: usize,
+    /// The offset, in the sender's stream of frames, of the bytes after those.
+    pub(super) start: u64,
+}
+
+impl<R> Default for Batch<R> {
+    fn default() -> Self {
+        Self { inline: Vec::new(), parts: Vec::new(), size: 0, control: 0, start: 0 }
+    }
+}
+
+impl<R> Batch<R> {
+    pub const MAX_PARTS: usize = 16;
+    /// Bounds how long one flow keeps a thread from the others.
+    const FULL_BYTES: usize = 1 << 20;
+    /// Keeps the copied bytes within the processor's cache.
+    const FULL_INLINE_BYTES: usize = 128 << 10;
+
+    pub fn parts(&self) -> &[Part<R>] {
+        &self.parts
+    }
+
+    pub fn inline(&self) -> &[u8] {
+        &self.inline
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(super) fn names_a_buffer(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Part::Payload { .. }))
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.inline.clear();
+        self.parts.clear();
+        (self.size, self.control, self.start) = (0, 0, 0);
+    }
+
+    /// Whether another header and its payload should be added.
+    pub(super) fn has_room(&self) -> bool {
+        self.parts.len() + 2 <= Self::MAX_PARTS
+            && self.size < Self::FULL_BYTES
+            && self.inline.len() < Self::FULL_INLINE_BYTES
+    }
+
+    pub(super) fn push_inline(&mut self, bytes: &[u8]) {
+        let start = self.inline.len();
+        self.inline.extend_from_slice(bytes);
+        self.size += bytes.len();
+        match self.parts.last_mut() {
+            Some(Part::Inline(last)) => last.end = self.inline.len(),
+            _ if bytes.is_empty() => {}
+            _ => self.parts.push(Part::Inline(start..self.inline.len())),
+        }
+    }
+
+    pub(super) fn push(&mut self, part: Part<R>) {
+        self.size += part.size();
+        self.parts.push(part);
+    }
+}
+
+/// Where the next bytes of a flow go: first to `direct`, then to the driver's staging buffer.
+#[derive(Debug)]
+pub struct ReadPlan<R> {
+    pub direct: Option<(R, Range<usize>)>,
+    /// At most [`STAGING_BYTES`](super::STAGING_BYTES), and never 0.
+    pub staging: usize,
+    pub(super) message: u64,
+}
+
+impl<R> ReadPlan<R> {
+    pub(super) fn staged(staging: usize) -> Self {
+        Self { direct: None, staging, message: 0 }
+    }
+
+    pub fn direct_size(&self) -> usize {
+        self.direct.as_ref().map_or(0, |(_, bytes)| bytes.len())
+    }
+}
