@@ -1,1 +1,18 @@
 //! Braid, an NCCL network plugin that balances each connection over many TCP flows.
+//!
+//! Imports point one way: [`abi`] → `comms` → [`io`] → [`protocol`].
+
+pub mod abi;
+pub mod config;
+pub mod host;
+pub mod io;
+pub mod protocol;
+pub mod stats;
+
+mod comms;
+mod error;
+mod log;
+mod sync;
+
+/// The version of the plugin.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,104 @@
+//! The devices that NCCL sees: one for each interface, then those that it has fused.
+
+use std::ffi::{CStr, CString};
+use std::os::unix::ffi::OsStrExt;
+
+use crate::error::{Class, Result};
+use crate::host::interfaces::Interface;
+use crate::host::nic::Nic;
+use crate::io::route::Port;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Device {
+    /// NCCL keeps these pointers for as long as it likes, so the strings are never freed.
+    pub name: &'static CStr,
+    pub pci_path: Option<&'static CStr>,
+    pub guid: u64,
+    pub speed_mbit: u32,
+    /// The physical devices behind it: itself alone, unless it is fused.
+    pub members: Vec<usize>,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Devices {
+    list: Vec<Device>,
+    physical: usize,
+    /// How many NCCL is told of.
+    listed: usize,
+}
+
+impl Devices {
+    pub const fn new() -> Self {
+        Self { list: Vec::new(), physical: 0, listed: 0 }
+    }
+
+    /// Starts afresh for an NCCL that may have reloaded the plugin, and would take a fused device
+    /// for a physical one. In case it has not, fused devices keep their numbers.
+    pub fn discover(&mut self, interfaces: &[Interface]) {
+        if !self.list[..self.physical].iter().map(|device| &device.ports[0].interface).eq(interfaces) {
+            self.list = interfaces.iter().enumerate().map(physical).collect();
+            self.physical = self.list.len();
+        }
+        self.listed = self.physical;
+    }
+
+    pub fn count(&self) -> usize {
+        self.listed
+    }
+
+    pub fn get(&self, index: i32) -> Result<&Device> {
+        let device = usize::try_from(index).ok().and_then(|index| self.list.get(index));
+        device.ok_or_else(|| {
+            Class::Argument.error(format!("there is no device {index}; there are {}", self.listed))
+        })
+    }
+
+    pub fn numa_nodes(&self) -> Vec<usize> {
+        let mut nodes: Vec<_> =
+            self.list.iter().flat_map(|device| &device.ports).filter_map(|port| port.numa_node).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes
+    }
+
+    /// Returns the device that stripes over `members`.
+    pub fn fuse(&mut self, members: &[i32]) -> Result<usize> {
+        let physical = |&index: &i32| usize::try_from(index).ok().filter(|&index| index < self.physical);
+        let indices: Vec<_> = members.iter().filter_map(physical).collect();
+        let repeats = (1..indices.len()).any(|at| indices[..at].contains(&indices[at]));
+        if indices.is_empty() || indices.len() != members.len() || repeats {
+            return Err(Class::Usage
+                .error(format!("cannot fuse {members:?}: they must be distinct physical devices")));
+        }
+        let index = self.list.iter().position(|device| device.members == indices).unwrap_or_else(|| {
+            let parts: Vec<_> = indices.iter().map(|&index| &self.list[index]).collect();
+            self.list.push(Device {
+                name: keep(&parts.iter().map(|part| part.name.to_bytes()).collect::<Vec<_>>().join(&b'+')),
+                speed_mbit: parts.iter().map(|part| part.speed_mbit).fold(0, u32::saturating_add),
+                ports: parts.iter().flat_map(|part| part.ports.clone()).collect(),
+                members: indices.clone(),
+                ..*parts[0]
+            });
+            self.list.len() - 1
+        });
+        self.listed = self.listed.max(index + 1);
+        Ok(index)
+    }
+}
+
+fn physical((index, interface): (usize, &Interface)) -> Device {
+    let nic = Nic::of(interface);
+    Device {
+        name: keep(interface.name.as_bytes()),
+        pci_path: nic.pci_path.map(|path| keep(path.as_os_str().as_bytes())),
+        guid: nic.guid,
+        speed_mbit: nic.speed_mbit,
+        members: vec![index],
+        ports: vec![Port { interface: interface.clone(), numa_node: nic.numa_node }],
+    }
+}
+
+fn keep(text: &[u8]) -> &'static CStr {
+    Box::leak(CString::new(text).unwrap_or_default().into_boxed_c_str())
+}

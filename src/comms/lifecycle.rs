@@ -1,0 +1,176 @@
+//! Starts the plugin with its first communicator, and stops it with its last.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use super::context::Context;
+use super::devices::Devices;
+use super::runtime::Runtime;
+use crate::config::{self, Loaded};
+use crate::error::{Class, Result};
+use crate::host::interfaces::{self, Choice, Interface};
+use crate::host::{cpus, nic};
+use crate::io::descriptor;
+use crate::io::driver::Kind;
+use crate::io::housekeeper::Housekeeper;
+use crate::io::reactor::Reactor;
+use crate::sync::{lock, try_lock};
+use crate::{VERSION, log};
+
+/// How long `finalize` waits for peers to confirm the last messages, since the process may end
+/// right after it. Only a peer that is paused or cut off takes more than a round trip.
+const FINALIZE_PATIENCE: Duration = Duration::from_secs(1);
+/// The last chance for those messages: enough to replace a flow several times over.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+struct Plugin {
+    running: Option<(Arc<Runtime>, Housekeeper)>,
+    contexts: usize,
+    /// The one context of ABI 10 and older, which is never finalized.
+    legacy: Option<Arc<Context>>,
+    devices: Devices,
+}
+
+static PLUGIN: Mutex<Plugin> =
+    Mutex::new(Plugin { running: None, contexts: 0, legacy: None, devices: Devices::new() });
+/// The [`descriptor::generation`] that [`PLUGIN`] belongs to.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+
+fn plugin() -> MutexGuard<'static, Plugin> {
+    let mut plugin = lock(&PLUGIN);
+    if GENERATION.swap(descriptor::generation(), Relaxed) != descriptor::generation() {
+        // The parent's threads are not in this process, and may have been holding any lock.
+        std::mem::forget((plugin.running.take(), plugin.legacy.take()));
+        plugin.contexts = 0;
+    }
+    plugin
+}
+
+/// Makes the context of a communicator or, with no `communicator`, the legacy one. `None` when
+/// Braid is off or has no interface: NCCL 2.28 and 2.29 can crash if `init` fails, so it succeeds
+/// and offers no device.
+pub(crate) fn init(communicator: Option<u64>, traffic_class: Option<u8>) -> Option<Arc<Context>> {
+    let mut plugin = plugin();
+    if plugin.contexts == 0 || communicator.is_none() {
+        let started = plugin.start();
+        if let Err(reason) = &started {
+            log::warn(&format!("not in use: {reason}"));
+        }
+        if started != Ok(true) {
+            plugin.devices.discover(&[]);
+            return None;
+        }
+    }
+    let context = Arc::new(Context::new(plugin.running.as_ref()?.0.clone(), communicator, traffic_class));
+    if communicator.is_some() || plugin.legacy.replace(context.clone()).is_none() {
+        plugin.contexts += 1;
+    }
+    Some(context)
+}
+
+pub(crate) fn legacy_context() -> Option<Arc<Context>> {
+    plugin().legacy.clone()
+}
+
+pub(crate) fn with_devices<T>(run: impl FnOnce(&mut Devices) -> Result<T>) -> Result<T> {
+    run(&mut plugin().devices)
+}
+
+pub(crate) fn finalize(context: &Context) -> Result<()> {
+    if context.runtime.is_inherited() {
+        return Ok(());
+    }
+    context.end();
+    context.runtime.wait_until_settled(Some(context), FINALIZE_PATIENCE);
+    let mut plugin = plugin();
+    plugin.contexts = plugin.contexts.checked_sub(1).ok_or(Class::Usage.error("finalize without init"))?;
+    if plugin.contexts == 0 {
+        log::silence();
+        // Otherwise the housekeeper stays, and goes on delivering.
+        if let Some((_, housekeeper)) = plugin.running.take_if(|(runtime, _)| runtime.is_settled(None)) {
+            housekeeper.stop();
+        }
+    }
+    Ok(())
+}
+
+/// Delivers the sends that were reported done, if the process ends without closing its comms.
+pub(crate) fn at_exit() {
+    if GENERATION.load(Relaxed) != descriptor::generation() {
+        return;
+    }
+    EXITING.store(true, Relaxed);
+    let runtime = try_lock(&PLUGIN).and_then(|plugin| Some(plugin.running.as_ref()?.0.clone()));
+    if let Some(runtime) = runtime {
+        runtime.wait_until_settled(None, EXIT_PATIENCE);
+    }
+}
+
+/// Whether the process is ending, and NCCL's logger may be gone.
+pub(crate) fn is_exiting() -> bool {
+    EXITING.load(Relaxed)
+}
+
+impl Plugin {
+    /// Returns whether Braid is switched on.
+    fn start(&mut self) -> std::result::Result<bool, String> {
+        let loaded = Loaded::from_env();
+        loaded.warnings.iter().for_each(|warning| log::warn(warning));
+        let changed: String = loaded.changed.iter().map(|(name, value)| format!(" {name}={value}")).collect();
+        if !loaded.settings.enable {
+            log::info(&format!("version {VERSION} is switched off; settings:{changed}"));
+            return Ok(false);
+        }
+        let all = interfaces::all().map_err(|error| format!("cannot list the interfaces: {error}"))?;
+        let chosen = Choice::from_lookup(config::variable).select(&all)?;
+        self.devices.discover(&chosen);
+        let runtime = match &self.running {
+            Some((runtime, _)) => runtime.clone(),
+            None => self.launch(loaded.settings, all).map_err(|error| format!("cannot start: {error}"))?,
+        };
+        let describe = |(index, it): (usize, &Interface)| format!(" [{index}]{}:{}", it.name, it.address);
+        log::info(&format!(
+            "version {VERSION}, using{}, io {}, up to {} workers, settings:{}",
+            chosen.iter().enumerate().map(describe).collect::<String>(),
+            runtime.reactor.driver.name(),
+            runtime.reactor.workers_allowed(),
+            if changed.is_empty() { " all default" } else { &changed },
+        ));
+        advise(&loaded.not_needed);
+        Ok(true)
+    }
+
+    fn launch(&mut self, settings: config::Settings, all: Vec<Interface>) -> std::io::Result<Arc<Runtime>> {
+        let driver = Kind::choose(settings.io).unwrap_or_else(|error| {
+            log::warn(&format!(
+                "NCCL_BRAID_IO asks for io_uring, which is not available here ({error}); using epoll"
+            ));
+            Kind::Epoll
+        });
+        let seats = cpus::seats(&settings, &self.devices.numa_nodes());
+        let runtime = Arc::new(Runtime::new(Reactor::new(settings, driver, seats)?, all)?);
+        self.running = Some((runtime.clone(), Housekeeper::start(&runtime.reactor, runtime.clone())?));
+        Ok(runtime)
+    }
+}
+
+/// Says once what the operator may want to change.
+fn advise(not_needed: &[&str]) {
+    static ADVISED: AtomicBool = AtomicBool::new(false);
+    if ADVISED.swap(true, Relaxed) {
+        return;
+    }
+    if !not_needed.is_empty() {
+        log::info(&format!("not needed by Braid, which tunes itself: {}", not_needed.join(", ")));
+    }
+    let rdma = nic::rdma_devices();
+    if !rdma.is_empty() && config::variable("NCCL_IB_DISABLE").is_none_or(|value| value == "0") {
+        log::warn(&format!(
+            "this host has RDMA devices ({}), which are probably faster than TCP, but NCCL prefers a plugin to \
+             them; set NCCL_BRAID_ENABLE=0 to use them, or NCCL_IB_DISABLE=1 to silence this",
+            rdma.join(", ")
+        ));
+    }
+}

@@ -1,0 +1,302 @@
+//! Braid's settings. One table feeds parsing, the log, `braid check` and `docs/settings.md`.
+
+mod inherited;
+mod values;
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+pub use inherited::{INHERITED, Inherited};
+pub use values::cpu_list;
+
+use crate::protocol::MAX_FLOWS;
+
+/// The prefix of Braid's own variables.
+pub const PREFIX: &str = "NCCL_BRAID_";
+/// More workers than this cannot be kept busy by the flows of one comm.
+const MAX_WORKERS: usize = MAX_FLOWS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Io {
+    Auto,
+    Uring,
+    Epoll,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ZeroCopy {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub enable: bool,
+    pub timeout: Option<Duration>,
+    pub port_range: Option<RangeInclusive<u16>>,
+    pub max_flows: usize,
+    /// `None` leaves the count, and when to use them, to Braid.
+    pub workers: Option<usize>,
+    pub cpus: Option<Vec<usize>>,
+    /// Workers stay off the CPUs below this one.
+    pub first_cpu: usize,
+    pub placement: bool,
+    pub io: Io,
+    pub zero_copy: ZeroCopy,
+    pub zero_copy_min: usize,
+    pub stats: bool,
+}
+
+/// Stores a value, or returns `None` and changes nothing if it is not acceptable.
+type Apply = fn(&mut Settings, &str) -> Option<()>;
+
+#[derive(Debug)]
+pub struct Setting {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub accepts: &'static str,
+    pub purpose: &'static str,
+    apply: Apply,
+}
+
+const SWITCH: &str = "1, 0, on, off, true or false";
+
+pub static TABLE: &[Setting] = &[
+    Setting {
+        name: "NCCL_BRAID_ENABLE",
+        default: "on",
+        accepts: SWITCH,
+        purpose: "Off makes Braid offer no device, so NCCL uses its own transports.",
+        apply: |to, text| values::switch(text).map(|on| to.enable = on),
+    },
+    Setting {
+        name: "NCCL_BRAID_TIMEOUT",
+        default: "120",
+        accepts: "whole seconds, or 0 to wait for ever",
+        purpose: "How long a peer may be unreachable with work pending. A late or paused peer does not count.",
+        apply: |to, text| values::seconds(text).map(|time| to.timeout = (!time.is_zero()).then_some(time)),
+    },
+    Setting {
+        name: "NCCL_BRAID_PORT_RANGE",
+        default: "any",
+        accepts: "any, or low-high such as 50000-50100",
+        purpose: "Ports to listen on. A process needs one for each interface that it uses.",
+        apply: |to, text| values::or_word(text, "any", values::port_range).map(|range| to.port_range = range),
+    },
+    Setting {
+        name: "NCCL_BRAID_MAX_FLOWS",
+        default: "64",
+        accepts: "1 to 64",
+        purpose: "The most flows that a comm sends on. Braid finds the number up to this; a fused device has at \
+                  least one on each interface.",
+        apply: |to, text| values::number(text, 1..=MAX_FLOWS).map(|count| to.max_flows = count),
+    },
+    Setting {
+        name: "NCCL_BRAID_WORKERS",
+        default: "auto",
+        accepts: "auto, or 0 to 64",
+        purpose: "Threads that move bytes. auto sizes the pool from the CPU allowance and uses it when NCCL's \
+                  thread is the bottleneck; a number uses that many for every comm with large messages.",
+        apply: |to, text| {
+            values::or_word(text, "auto", |text| values::number(text, 0..=MAX_WORKERS))
+                .map(|count| to.workers = count)
+        },
+    },
+    Setting {
+        name: "NCCL_BRAID_CPUS",
+        default: "auto",
+        accepts: "auto, or a list such as 4-7,12",
+        purpose: "CPUs for the workers. auto takes the allowed CPUs on the NIC's NUMA node.",
+        apply: |to, text| values::or_word(text, "auto", cpu_list).map(|cpus| to.cpus = cpus),
+    },
+    Setting {
+        name: "NCCL_BRAID_PLACEMENT",
+        default: "on",
+        accepts: SWITCH,
+        purpose: "Gives a flow to the worker nearest the CPU that receives its packets.",
+        apply: |to, text| values::switch(text).map(|on| to.placement = on),
+    },
+    Setting {
+        name: "NCCL_BRAID_IO",
+        default: "auto",
+        accepts: "auto, uring or epoll",
+        purpose: "The I/O driver. auto times both at start-up. Where io_uring is denied, epoll is used.",
+        apply: |to, text| {
+            let choices =
+                [("auto", Io::Auto), ("uring", Io::Uring), ("io_uring", Io::Uring), ("epoll", Io::Epoll)];
+            values::choice(text, &choices).map(|io| to.io = io)
+        },
+    },
+    Setting {
+        name: "NCCL_BRAID_ZEROCOPY",
+        default: "auto",
+        accepts: "auto, on or off",
+        purpose: "Sends large chunks without copying them. auto backs off when the kernel copies anyway or \
+                  cannot pin the memory.",
+        apply: |to, text| {
+            values::or_word(text, "auto", values::switch).map(|on| {
+                to.zero_copy = on.map_or(ZeroCopy::Auto, |on| if on { ZeroCopy::On } else { ZeroCopy::Off });
+            })
+        },
+    },
+    Setting {
+        name: "NCCL_BRAID_ZEROCOPY_MIN",
+        default: "64K",
+        accepts: "a size such as 65536, 128K or 4M",
+        purpose: "The smallest chunk to send without copying; pinning costs more than copying a small one.",
+        apply: |to, text| values::size(text).map(|size| to.zero_copy_min = size),
+    },
+    Setting {
+        name: "NCCL_BRAID_STATS",
+        default: "on",
+        accepts: SWITCH,
+        purpose: "Publishes counters in memory for braid top and braid metrics. It opens no port.",
+        apply: |to, text| values::switch(text).map(|on| to.stats = on),
+    },
+];
+
+impl Default for Settings {
+    fn default() -> Self {
+        let mut settings = Self {
+            enable: false,
+            timeout: None,
+            port_range: None,
+            max_flows: 0,
+            workers: None,
+            cpus: None,
+            first_cpu: 0,
+            placement: false,
+            io: Io::Auto,
+            zero_copy: ZeroCopy::Auto,
+            zero_copy_min: 0,
+            stats: false,
+        };
+        for setting in TABLE {
+            (setting.apply)(&mut settings, setting.default);
+        }
+        settings
+    }
+}
+
+/// The settings in force, and what there is to say about how they were given.
+#[derive(Debug, Default)]
+pub struct Loaded {
+    pub settings: Settings,
+    /// Variables that changed something, with their values, in the order applied.
+    pub changed: Vec<(&'static str, String)>,
+    /// Variables of other transports that are set and have no effect.
+    pub not_needed: Vec<&'static str>,
+    /// One sentence for each value that was refused.
+    pub warnings: Vec<String>,
+}
+
+impl Loaded {
+    pub fn from_env() -> Self {
+        Self::from_lookup(variable)
+    }
+
+    /// Braid's own variables win over the inherited ones.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Self {
+        let mut loaded = Self::default();
+        let value =
+            |name| lookup(name).map(|text| values::tidy(&text).to_owned()).filter(|text| !text.is_empty());
+        for inherited in INHERITED {
+            let Some(text) = value(inherited.name) else { continue };
+            if inherited.apply.and_then(|apply| loaded.apply(inherited.name, apply, &text)).is_none() {
+                loaded.not_needed.push(inherited.name);
+            }
+        }
+        for &Setting { name, default, accepts, apply, .. } in TABLE {
+            let Some(text) = value(name) else { continue };
+            if loaded.apply(name, apply, &text).is_none() {
+                loaded
+                    .warnings
+                    .push(format!("{name}={text:?} is not valid: it accepts {accepts}; using {default}"));
+            }
+        }
+        loaded
+    }
+
+    fn apply(&mut self, name: &'static str, apply: Apply, text: &str) -> Option<()> {
+        let before = self.settings.clone();
+        apply(&mut self.settings, text)?;
+        if self.settings != before {
+            self.changed.push((name, text.to_owned()));
+        }
+        Some(())
+    }
+}
+
+/// An environment variable, without the quotes and blanks that job files leave around it.
+pub fn variable(name: &str) -> Option<String> {
+    let text = values::tidy(&std::env::var_os(name)?.to_string_lossy()).to_owned();
+    (!text.is_empty()).then_some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(pairs: &[(&str, &str)]) -> Loaded {
+        Loaded::from_lookup(|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+    }
+
+    #[test]
+    fn every_default_is_accepted_and_changes_nothing() {
+        let loaded = load(&TABLE.iter().map(|setting| (setting.name, setting.default)).collect::<Vec<_>>());
+        assert_eq!((loaded.warnings.len(), loaded.changed.len()), (0, 0));
+        assert_eq!(loaded.settings.timeout, Some(Duration::from_secs(120)));
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let loaded = load(&[
+            ("NCCL_BRAID_STATS", " \"FALSE\"\r"),
+            ("NCCL_BRAID_ZEROCOPY_MIN", "4 MiB"),
+            ("NCCL_BRAID_TIMEOUT", "30s"),
+            ("NCCL_BRAID_PORT_RANGE", "5000 - 5010"),
+            ("NCCL_BRAID_CPUS", "4-6, 9"),
+            ("NCCL_BRAID_IO", "EPoll"),
+            ("NCCL_BRAID_WORKERS", " "),
+        ]);
+        let expected = Settings {
+            stats: false,
+            zero_copy_min: 4 << 20,
+            timeout: Some(Duration::from_secs(30)),
+            port_range: Some(5000..=5010),
+            cpus: Some(vec![4, 5, 6, 9]),
+            io: Io::Epoll,
+            ..Settings::default()
+        };
+        assert_eq!((loaded.settings, loaded.warnings), (expected, vec![]));
+    }
+
+    #[test]
+    fn a_bad_value_warns_and_keeps_the_default() {
+        for pair in [
+            ("NCCL_BRAID_MAX_FLOWS", "65"),
+            ("NCCL_BRAID_TIMEOUT", "-1"),
+            ("NCCL_BRAID_PORT_RANGE", "9-3"),
+            ("NCCL_BRAID_CPUS", "0-99999999999"),
+            ("NCCL_BRAID_ZEROCOPY_MIN", "99999999999999G"),
+            ("NCCL_BRAID_ENABLE", "maybe"),
+        ] {
+            let loaded = load(&[pair]);
+            assert_eq!(loaded.settings, Settings::default());
+            assert!(loaded.warnings[0].contains(pair.0) && loaded.warnings[0].contains("accepts"));
+        }
+    }
+
+    #[test]
+    fn inherited_variables_are_honoured_or_named() {
+        let loaded = load(&[
+            ("NCCL_FAST_SOCKET_ENABLE", "0"),
+            ("NCCL_SOCKET_NTHREADS", "4"),
+            ("NCCL_QUEUE_SKIP", "8"),
+        ]);
+        assert_eq!(loaded.settings, Settings { enable: false, first_cpu: 8, ..Settings::default() });
+        assert_eq!(loaded.not_needed, ["NCCL_SOCKET_NTHREADS"]);
+        assert!(load(&[("NCCL_FAST_SOCKET_ENABLE", "0"), ("NCCL_BRAID_ENABLE", "1")]).settings.enable);
+    }
+}

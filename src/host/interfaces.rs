@@ -1,0 +1,227 @@
+//! Chooses interfaces by the variables and in the order that NCCL does.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
+use nix::sys::socket::SockaddrStorage;
+
+/// NCCL looks at no more interfaces than this.
+const MAX_INTERFACES: usize = 16;
+/// Taken only when there is nothing else, and then in this order.
+const LAST_RESORTS: [&str; 3] = ["docker", "lo", "virbr"];
+
+/// One address of a running interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub address: IpAddr,
+    pub netmask: IpAddr,
+}
+
+impl Interface {
+    /// The name without an address label, as in `eth0:1`.
+    pub fn device(&self) -> &str {
+        self.name.split(':').next().unwrap_or_default()
+    }
+
+    pub fn shares_subnet_with(&self, other: IpAddr) -> bool {
+        match (self.address, self.netmask, other) {
+            (IpAddr::V4(own), IpAddr::V4(mask), IpAddr::V4(other)) => own & mask == other & mask,
+            (IpAddr::V6(own), IpAddr::V6(mask), IpAddr::V6(other)) => own & mask == other & mask,
+            _ => false,
+        }
+    }
+
+    /// An address as seen from this interface: a link-local one needs the local scope.
+    pub fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
+        if let SocketAddr::V6(address) = &mut address
+            && address.ip().is_unicast_link_local()
+        {
+            address.set_scope_id(self.index);
+        }
+        address
+    }
+
+    fn is_link_local(&self) -> bool {
+        match self.address {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        }
+    }
+}
+
+/// Every address of every running interface, in the kernel's order.
+pub fn all() -> std::io::Result<Vec<Interface>> {
+    let ip = |address: SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
+        v4.or_else(|| address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
+    };
+    let running =
+        nix::ifaddrs::getifaddrs()?.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_RUNNING));
+    let interfaces = running.filter_map(|entry| {
+        let (address, netmask) = (ip(entry.address?)?, ip(entry.netmask?)?);
+        let index = if_nametoindex(entry.interface_name.as_str()).ok()?;
+        Some(Interface { name: entry.interface_name, index, address, netmask })
+    });
+    Ok(interfaces.collect())
+}
+
+/// The values of NCCL's variables that choose interfaces.
+#[derive(Clone, Debug, Default)]
+pub struct Choice {
+    pub ifname: Option<String>,
+    pub family: Option<String>,
+    pub comm_id: Option<String>,
+}
+
+impl Choice {
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Self {
+        Self {
+            // NCCL ignores a list of one character.
+            ifname: lookup("NCCL_SOCKET_IFNAME").filter(|list| list.len() > 1),
+            family: lookup("NCCL_SOCKET_FAMILY"),
+            comm_id: lookup("NCCL_COMM_ID"),
+        }
+    }
+
+    /// The interfaces to use, one address each. The error names the cause and the candidates.
+    pub fn select(&self, all: &[Interface]) -> Result<Vec<Interface>, String> {
+        let usable = || all.iter().filter(|interface| self.allows_family(interface.address));
+        let named =
+            |list: &str| best_addresses(usable().filter(|interface| matches(list, interface.device())));
+        let chosen = match &self.ifname {
+            Some(list) if list.starts_with('^') => prefer_global(named(list)),
+            Some(list) => named(list),
+            None => {
+                let ordinary = || prefer_global(named(&format!("^{}", LAST_RESORTS.join(","))));
+                let tiers =
+                    [named("ib"), self.near_root(all), ordinary()].into_iter().chain(LAST_RESORTS.map(named));
+                tiers.into_iter().find(|tier| !tier.is_empty()).unwrap_or_default()
+            }
+        };
+        if chosen.is_empty() { Err(self.explain_none(all)) } else { Ok(chosen) }
+    }
+
+    fn allows_family(&self, address: IpAddr) -> bool {
+        let wants =
+            |family: &str| self.family.as_ref().is_some_and(|given| given.eq_ignore_ascii_case(family));
+        match address {
+            IpAddr::V4(_) => !wants("AF_INET6"),
+            IpAddr::V6(address) => !wants("AF_INET") && !address.is_loopback(),
+        }
+    }
+
+    /// The first interface in the subnet of the job's root.
+    fn near_root(&self, all: &[Interface]) -> Vec<Interface> {
+        let root = self.comm_id.as_ref().and_then(|id| id.to_socket_addrs().ok()?.next());
+        let near = |interface: &&Interface| {
+            root.is_some_and(|root| interface.shares_subnet_with(root.ip()) && interface.scoped(root) == root)
+        };
+        all.iter().find(near).cloned().into_iter().collect()
+    }
+
+    fn explain_none(&self, all: &[Interface]) -> String {
+        let given = [("NCCL_SOCKET_IFNAME", &self.ifname), ("NCCL_SOCKET_FAMILY", &self.family)];
+        let given: Vec<_> =
+            given.iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?))).collect();
+        let candidates: Vec<_> =
+            all.iter().map(|interface| format!("{} ({})", interface.name, interface.address)).collect();
+        match (given.is_empty(), candidates.is_empty()) {
+            (true, _) | (_, true) => "no network interface is running with a usable address".into(),
+            _ => format!(
+                "no interface matches {}; the candidates are {}",
+                given.join(" and "),
+                candidates.join(", ")
+            ),
+        }
+    }
+}
+
+/// Whether `name` is in a list of prefixes, which `=` makes exact and `^` inverts.
+fn matches(list: &str, name: &str) -> bool {
+    let (excluded, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
+    let (exact, list) = list.strip_prefix('=').map_or((false, list), |rest| (true, rest));
+    let mut entries =
+        list.split(',').filter_map(|entry| entry.trim().split(':').next()).filter(|entry| !entry.is_empty());
+    entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) }) != excluded
+}
+
+/// Each interface's first address, except that a global one wins over a link-local one.
+fn best_addresses<'a>(candidates: impl Iterator<Item = &'a Interface>) -> Vec<Interface> {
+    let mut chosen: Vec<Interface> = Vec::new();
+    for candidate in candidates {
+        match chosen.iter_mut().find(|known| known.device() == candidate.device()) {
+            Some(known) if known.is_link_local() && !candidate.is_link_local() => *known = candidate.clone(),
+            Some(_) => {}
+            None => chosen.push(candidate.clone()),
+        }
+    }
+    chosen.truncate(MAX_INTERFACES);
+    chosen
+}
+
+/// Drops interfaces that are only link-local, such as a pod's veth, unless there are no others.
+fn prefer_global(mut interfaces: Vec<Interface>) -> Vec<Interface> {
+    if !interfaces.iter().all(Interface::is_link_local) {
+        interfaces.retain(|interface| !interface.is_link_local());
+    }
+    interfaces
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host() -> Vec<Interface> {
+        let rows = [
+            ("lo", "127.0.0.1"),
+            ("docker0", "192.0.2.1"),
+            ("eth0", "198.51.100.1"),
+            ("eth10", "203.0.113.1"),
+            ("lo", "::1"),
+            ("eth0", "fe80::1"),
+            ("eth0", "2001:db8::1"),
+            ("cali7", "fe80::2"),
+        ];
+        let interface = |(name, address): (&str, &str)| {
+            let netmask =
+                if address.contains(':') { "ffff:ffff::" } else { "255.255.255.0" }.parse().unwrap();
+            Interface { name: name.into(), index: 1, address: address.parse().unwrap(), netmask }
+        };
+        rows.map(interface).into()
+    }
+
+    fn select(all: &[Interface], pairs: &[(&str, &str)]) -> String {
+        let lookup =
+            |name: &str| pairs.iter().find(|pair| name.ends_with(pair.0)).map(|pair| pair.1.to_owned());
+        match Choice::from_lookup(lookup).select(all) {
+            Ok(chosen) => chosen.iter().map(|it| format!("{}={} ", it.name, it.address)).collect(),
+            Err(message) => message,
+        }
+    }
+
+    #[test]
+    fn lists_match_as_in_nccl() {
+        let ordinary = "eth0=198.51.100.1 eth10=203.0.113.1 ";
+        assert_eq!(select(&host(), &[]), ordinary);
+        assert_eq!(select(&host(), &[("IFNAME", "e")]), ordinary);
+        assert_eq!(select(&host(), &[("IFNAME", "^lo, docker")]), ordinary);
+        assert_eq!(select(&host(), &[("IFNAME", "eth1:5000")]), "eth10=203.0.113.1 ");
+        assert_eq!(select(&host(), &[("IFNAME", "=eth1,lo")]), "lo=127.0.0.1 ");
+        assert_eq!(select(&host(), &[("IFNAME", "cali")]), "cali7=fe80::2 ");
+        assert_eq!(select(&host(), &[("COMM_ID", "203.0.113.9:29500")]), "eth10=203.0.113.1 ");
+        assert_eq!(select(&host()[..2], &[]), "docker0=192.0.2.1 ");
+    }
+
+    #[test]
+    fn a_global_address_wins_over_a_link_local_one() {
+        assert_eq!(select(&host(), &[("FAMILY", "AF_INET6")]), "eth0=2001:db8::1 ");
+    }
+
+    #[test]
+    fn no_match_names_the_candidates() {
+        let message = select(&host(), &[("IFNAME", "ens5")]);
+        assert!(message.contains("NCCL_SOCKET_IFNAME=ens5") && message.contains("eth0 (198.51.100.1)"));
+    }
+}

@@ -1,0 +1,53 @@
+//! What sysfs says about the hardware behind an interface.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::interfaces::Interface;
+
+/// What NCCL assumes of a link that does not tell its speed.
+const UNKNOWN_SPEED_MBIT: u32 = 10_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Nic {
+    pub speed_mbit: u32,
+    pub pci_path: Option<PathBuf>,
+    pub numa_node: Option<usize>,
+    /// The hardware address, or for want of one the interface's index.
+    pub guid: u64,
+}
+
+impl Nic {
+    pub fn of(interface: &Interface) -> Self {
+        let folder = Path::new("/sys/class/net").join(interface.device());
+        let read = |path: PathBuf| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+        // A virtio interface hangs one level below its PCI function.
+        let pci_path = folder.join("device").canonicalize().ok().and_then(|device| {
+            let is_pci =
+                |path: &&Path| fs::read_link(path.join("subsystem")).is_ok_and(|bus| bus.ends_with("pci"));
+            device.ancestors().find(is_pci).map(Path::to_owned)
+        });
+        // An InfiniBand address is longer than 64 bits, and ends in the port's GUID.
+        let octets = read(folder.join("address"));
+        let address =
+            octets.split(':').fold(0, |guid, octet| guid << 8 | u64::from_str_radix(octet, 16).unwrap_or(0));
+        Self {
+            speed_mbit: read(folder.join("speed"))
+                .parse()
+                .ok()
+                .filter(|&mbit| mbit > 0)
+                .unwrap_or(UNKNOWN_SPEED_MBIT),
+            numa_node: pci_path.as_ref().and_then(|path| read(path.join("numa_node")).parse().ok()),
+            pci_path,
+            guid: if address == 0 { interface.index.into() } else { address },
+        }
+    }
+}
+
+/// The host's RDMA devices. NCCL prefers any plugin to them.
+pub fn rdma_devices() -> Vec<String> {
+    let entries = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}

@@ -1,0 +1,98 @@
+//! Pairs this device's interfaces with the peer's listeners.
+
+use std::net::SocketAddr;
+
+use crate::host::interfaces::Interface;
+
+/// An interface that NCCL may use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Port {
+    pub interface: Interface,
+    pub numa_node: Option<usize>,
+}
+
+/// One rail of a comm.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub port: Port,
+    pub remote: SocketAddr,
+    pub binding: Binding,
+}
+
+/// How firmly a flow is tied to its interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Binding {
+    /// The peer is on the interface's link, so the flow leaves by it whatever the routes say.
+    Device,
+    /// The peer is behind a router, or on this host: the source address selects the route.
+    Address,
+    /// This interface cannot reach the peer, which is on another one's link or family.
+    None,
+}
+
+/// Every interface and every listener is in some route. `all` holds the host's addresses.
+pub(crate) fn pair(ports: &[Port], remotes: &[SocketAddr], all: &[Interface]) -> Vec<Route> {
+    let on_link = |port: &Port, remote: &SocketAddr| port.interface.shares_subnet_with(remote.ip());
+    let route = |rail: usize| {
+        let (mut port, mut remote) = (&ports[rail % ports.len()], &remotes[rail % remotes.len()]);
+        // The hosts may list their interfaces in different orders.
+        if !on_link(port, remote) && ports.len() >= remotes.len() {
+            remote = remotes.iter().find(|remote| on_link(port, remote)).unwrap_or(remote);
+        } else if !on_link(port, remote) {
+            port = ports.iter().find(|port| on_link(port, remote)).unwrap_or(port);
+        }
+        let binding = if all.iter().any(|own| own.address == remote.ip()) && on_link(port, remote) {
+            Binding::Address
+        } else if on_link(port, remote) {
+            Binding::Device
+        } else if port.interface.address.is_ipv4() != remote.is_ipv4()
+            || all.iter().any(|own| own.shares_subnet_with(remote.ip()))
+        {
+            Binding::None
+        } else {
+            Binding::Address
+        };
+        Route { port: port.clone(), remote: port.interface.scoped(*remote), binding }
+    };
+    (0..ports.len().max(remotes.len())).map(route).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn routes(ports: &[usize], remotes: &[&str]) -> Vec<(u32, String, Binding)> {
+        let netmask = "255.255.255.0".parse().unwrap();
+        let all: Vec<_> = (0..)
+            .zip(["192.0.2.1", "198.51.100.1"])
+            .map(|(index, address)| Interface {
+                name: String::new(),
+                index,
+                address: address.parse().unwrap(),
+                netmask,
+            })
+            .collect();
+        let ports: Vec<_> =
+            ports.iter().map(|&at| Port { interface: all[at].clone(), numa_node: None }).collect();
+        let remotes: Vec<_> = remotes.iter().map(|ip| SocketAddr::new(ip.parse().unwrap(), 1)).collect();
+        let summary =
+            |route: Route| (route.port.interface.index, route.remote.ip().to_string(), route.binding);
+        pair(&ports, &remotes, &all).into_iter().map(summary).collect()
+    }
+
+    #[test]
+    fn rails_pair_by_subnet_whatever_the_order() {
+        let expected =
+            [(0, "192.0.2.2".into(), Binding::Device), (1, "198.51.100.2".into(), Binding::Device)];
+        assert_eq!(routes(&[0, 1], &["198.51.100.2", "192.0.2.2"]), expected);
+    }
+
+    #[test]
+    fn a_binding_never_makes_a_peer_unreachable() {
+        let binding = |remote| routes(&[0], &[remote])[0].2;
+        assert_eq!(binding("192.0.2.1"), Binding::Address);
+        assert_eq!(binding("203.0.113.2"), Binding::Address);
+        assert_eq!(binding("198.51.100.2"), Binding::None);
+        assert_eq!(binding("2001:db8::2"), Binding::None);
+    }
+}

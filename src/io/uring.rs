@@ -1,0 +1,86 @@
+//! Runs a group of transfers as one io_uring submission.
+//!
+//! Readiness still comes from epoll. io_uring finishes a waiting operation on the thread that
+//! submitted it, and that is often NCCL's, which may be asleep or gone when the bytes arrive.
+
+use std::io;
+
+use io_uring::{IoUring, Probe, cqueue, opcode, squeue, types};
+
+use super::driver::{Transfer, Verb};
+use super::zerocopy::Policy;
+
+/// Zero-copy notifications wait in the completion queue until the next submission.
+const COMPLETIONS: u32 = 1024;
+/// `IORING_SEND_ZC_REPORT_USAGE`, and the `IORING_NOTIF_USAGE_ZC_COPIED` that answers it.
+const REPORT_USAGE: u16 = 1 << 3;
+const USAGE_COPIED: i32 = i32::MIN;
+
+pub(super) struct Ring {
+    ring: IoUring,
+    has_zero_copy: bool,
+}
+
+impl Ring {
+    /// Each transfer of a group needs its own staging buffer, so a wider one spills the cache.
+    pub const WIDTH: usize = 8;
+
+    /// Needs Linux 5.19, whose cooperative task work keeps the ring from interrupting its thread.
+    pub fn new() -> io::Result<Self> {
+        let mut builder = IoUring::builder();
+        let ring =
+            builder.dontfork().setup_coop_taskrun().setup_cqsize(COMPLETIONS).build(Self::WIDTH as u32)?;
+        let mut probe = Probe::new();
+        ring.submitter().register_probe(&mut probe)?;
+        Ok(Self { ring, has_zero_copy: probe.is_supported(opcode::SendZc::CODE) })
+    }
+
+    /// Runs at most [`WIDTH`](Self::WIDTH) transfers. After an error the ring must be dropped
+    /// unused; the transfers without an outcome were never started.
+    ///
+    /// # Safety
+    /// Every slice must be valid for its verb during the call.
+    pub unsafe fn run(&mut self, transfers: &mut [Transfer], zero_copy: &Policy) -> io::Result<()> {
+        let mut awaited = 0;
+        for (index, transfer) in transfers.iter_mut().enumerate() {
+            let entry = entry(transfer, self.has_zero_copy).user_data(index as u64);
+            // SAFETY: this function returns only when no entry that the kernel took is running.
+            awaited += usize::from(unsafe { self.ring.submission().push(&entry) }.is_ok());
+        }
+        while awaited > 0 {
+            let entered = self.ring.submit_and_wait(1);
+            for completion in self.ring.completion() {
+                if !cqueue::notif(completion.flags()) {
+                    let outcome = usize::try_from(completion.result()).map_err(|_| -completion.result());
+                    transfers[completion.user_data() as usize].outcome = Some(outcome);
+                    awaited -= 1;
+                } else if completion.result() & USAGE_COPIED != 0 {
+                    zero_copy.handle_copied();
+                }
+            }
+            let running = awaited - self.ring.submission().len();
+            match entered {
+                Err(error) if running == 0 && error.kind() != io::ErrorKind::Interrupted => {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn entry(transfer: &mut Transfer, has_zero_copy: bool) -> squeue::Entry {
+    let (fd, flags) = (types::Fd(transfer.fd), transfer.flags());
+    // No chunk comes near 4 GiB.
+    let single = transfer.single().map(|slice| (slice.iov_base.cast::<u8>(), slice.iov_len as u32));
+    match (transfer.verb, single) {
+        (Verb::Read, Some((start, len))) => opcode::Recv::new(fd, start, len).flags(flags).build(),
+        (Verb::Read, None) => opcode::RecvMsg::new(fd, transfer.header()).flags(flags as u32).build(),
+        (Verb::WriteZeroCopy, Some((start, len))) if has_zero_copy => {
+            opcode::SendZc::new(fd, start, len).flags(flags).zc_flags(REPORT_USAGE).build()
+        }
+        (_, Some((start, len))) => opcode::Send::new(fd, start, len).flags(flags).build(),
+        (_, None) => opcode::SendMsg::new(fd, transfer.header()).flags(flags as u32).build(),
+    }
+}

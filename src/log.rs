@@ -1,0 +1,39 @@
+//! Logging through NCCL's logger.
+
+use std::ffi::{CString, c_int, c_ulong};
+use std::sync::Mutex;
+
+use braid_ffi::{NET_LOG_INFO, NET_LOG_INIT, NET_LOG_NET, NET_LOG_WARN, net_logger};
+
+use crate::sync::lock;
+
+static LOGGER: Mutex<net_logger> = Mutex::new(None);
+
+/// # Safety
+/// `logger` must be callable from any thread until it is replaced.
+pub(crate) unsafe fn set_logger(logger: net_logger) {
+    *lock(&LOGGER) = logger;
+}
+
+/// Returns once no thread is in the logger, which NCCL may then take away.
+pub(crate) fn silence() {
+    *lock(&LOGGER) = None;
+}
+
+pub(crate) fn warn(text: &str) {
+    emit(NET_LOG_WARN, c_ulong::MAX, text);
+}
+
+pub(crate) fn info(text: &str) {
+    // NCCL's default mask shows INIT but not NET.
+    emit(NET_LOG_INFO, NET_LOG_INIT | NET_LOG_NET, text);
+}
+
+fn emit(level: c_int, subsystems: c_ulong, text: &str) {
+    let line = format!("NET/Braid : {text}").replace(char::is_control, "?");
+    let logger = lock(&LOGGER);
+    if let (Some(logger), Ok(line)) = (*logger, CString::new(line)) {
+        // SAFETY: `set_logger`'s caller vouches for the function, and the format takes one string.
+        unsafe { logger(level, subsystems, c"braid".as_ptr(), 0, c"%s".as_ptr(), line.as_ptr()) };
+    }
+}

@@ -1,0 +1,199 @@
+//! The counters that a process publishes, and their text form.
+//!
+//! Each second the plugin rewrites an anonymous file named [`FILE_NAME`], which a reader finds in
+//! `/proc/PID/fd`. It opens no port and vanishes with the process. A reader may meet a rewrite, so
+//! it accepts a text only when two reads in a row agree.
+//!
+//! A line is a kind and then `key=value` words. Readers skip kinds and keys that they do not
+//! know, so a release may add both.
+
+use std::collections::HashMap;
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+/// `/proc/PID/fd/N` links to `/memfd:braid-stats (deleted)`.
+pub const FILE_NAME: &str = "braid-stats";
+const FIRST_LINE: &str = "braid-stats 1";
+const LAST_LINE: &str = "end";
+
+/// Declares a record, with its line in the text form.
+macro_rules! record {
+    ($(#[$about:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $kind:ty,)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Debug, Default, PartialEq, Eq)]
+        pub struct $name {
+            $($(#[$doc])* pub $field: $kind,)*
+        }
+
+        impl $name {
+            fn write(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                $(write!(f, " {}={}", stringify!($field), self.$field)?;)*
+                Ok(())
+            }
+
+            fn read(words: &HashMap<&str, &str>) -> Self {
+                Self { $($field: words.get(stringify!($field)).and_then(|text| text.parse().ok()).unwrap_or_default(),)* }
+            }
+        }
+    };
+}
+
+record! {
+    /// Who a comm talks to. No field holds white space.
+    PeerKey {
+        host: String,
+        /// The peer's listener, which tells the processes of one host apart.
+        address: String,
+        interface: String,
+        /// `send` or `receive`.
+        direction: String,
+    }
+}
+
+record! {
+    /// Sums over comms, closed ones included, so they never fall.
+    Counters {
+        messages: u64,
+        bytes: u64,
+        /// Sent a second time, or received and dropped.
+        resent_bytes: u64,
+        /// Flows lost, or given up as slow or silent; the sending side counts them.
+        replacements: u64,
+        /// Time with bytes on their way.
+        network_wait_us: u64,
+        /// Time that a posted request waited for the peer to post its half.
+        peer_wait_us: u64,
+    }
+}
+
+record! {
+    /// The open comms, at this moment.
+    Gauges {
+        comms: u64,
+        pending: u64,
+        /// The longest that any has had requests pending and completed none.
+        stalled_s: u64,
+    }
+}
+
+record! {
+    Flow {
+        /// Numbers the process's comms.
+        comm: u64,
+        /// Numbers the comm's flows; a replacement has a new one.
+        serial: u64,
+        interface: String,
+        bytes: u64,
+        /// Bytes a second while it has work; 0 at a receiver, or until measured.
+        rate: u64,
+        /// TCP's smoothed round trip.
+        round_trip_us: u64,
+        resent_bytes: u64,
+        benched: bool,
+    }
+}
+
+record! {
+    Process {
+        version: String,
+        /// `epoll` or `uring`.
+        io: String,
+        /// Worker threads that have been started.
+        workers: u64,
+        /// Connections to the listeners that were turned away.
+        refused: u64,
+        /// When the counters were read, on a monotonic clock of the process.
+        uptime_ms: u64,
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Peer {
+    pub key: PeerKey,
+    pub counters: Counters,
+    pub gauges: Gauges,
+    pub flows: Vec<Flow>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot {
+    pub process: Process,
+    pub peers: Vec<Peer>,
+}
+
+impl std::ops::AddAssign<&Self> for Counters {
+    fn add_assign(&mut self, other: &Self) {
+        self.messages += other.messages;
+        self.bytes += other.bytes;
+        self.resent_bytes += other.resent_bytes;
+        self.replacements += other.replacements;
+        self.network_wait_us += other.network_wait_us;
+        self.peer_wait_us += other.peer_wait_us;
+    }
+}
+
+impl Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{FIRST_LINE}\nprocess")?;
+        self.process.write(f)?;
+        for peer in &self.peers {
+            f.write_str("\npeer")?;
+            peer.key.write(f)?;
+            peer.counters.write(f)?;
+            peer.gauges.write(f)?;
+            for flow in &peer.flows {
+                f.write_str("\nflow")?;
+                flow.write(f)?;
+            }
+        }
+        writeln!(f, "\n{LAST_LINE}")
+    }
+}
+
+impl FromStr for Snapshot {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut lines = text.lines();
+        if lines.next() != Some(FIRST_LINE) {
+            return Err("the counters are in an unknown format");
+        }
+        let mut snapshot = Self::default();
+        for line in lines {
+            let words = line.split(' ').filter_map(|word| word.split_once('=')).collect();
+            match (line.split(' ').next(), snapshot.peers.last_mut()) {
+                (Some(LAST_LINE), _) => return Ok(snapshot),
+                (Some("process"), _) => snapshot.process = Process::read(&words),
+                (Some("flow"), Some(peer)) => peer.flows.push(Flow::read(&words)),
+                (Some("peer"), _) => snapshot.peers.push(Peer {
+                    key: PeerKey::read(&words),
+                    counters: Counters::read(&words),
+                    gauges: Gauges::read(&words),
+                    flows: Vec::new(),
+                }),
+                _ => {}
+            }
+        }
+        Err("the counters are cut short")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_survives_its_text_and_later_additions() {
+        let peer = Peer {
+            key: PeerKey { host: "gpu-1".into(), address: "[::1]:7".into(), ..PeerKey::default() },
+            counters: Counters { bytes: 9, ..Counters::default() },
+            gauges: Gauges { pending: 2, ..Gauges::default() },
+            flows: vec![Flow { rate: 5, benched: true, ..Flow::default() }],
+        };
+        let snapshot =
+            Snapshot { process: Process { uptime_ms: 3, ..Process::default() }, peers: vec![peer] };
+        let text = snapshot.to_string();
+        assert_eq!(text.replace("\nflow", " new=1\nrail a=b\nflow").parse(), Ok(snapshot));
+        assert!(text[..text.len() - 4].parse::<Snapshot>().is_err());
+    }
+}
