@@ -22,9 +22,9 @@ pub(crate) struct Route {
 /// How firmly a flow is tied to its interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Binding {
-    /// The peer is on the interface's link, so the flow leaves by it whatever the routes say.
+    /// The routes might prefer another NIC, on the same subnet or after this one fails.
     Device,
-    /// The peer is behind a router, or on this host: the source address selects the route.
+    /// The source address is enough, and leaves the host's routing policy in charge.
     Address,
     /// This interface cannot reach the peer, which is on another one's link or family.
     None,
@@ -41,13 +41,13 @@ pub(crate) fn pair(ports: &[Port], remotes: &[SocketAddr], all: &[Interface]) ->
         } else if !on_link(port, remote) {
             port = ports.iter().find(|port| on_link(port, remote)).unwrap_or(port);
         }
-        let binding = if all.iter().any(|own| own.address == remote.ip()) && on_link(port, remote) {
-            Binding::Address
-        } else if on_link(port, remote) {
-            Binding::Device
-        } else if port.interface.address.is_ipv4() != remote.is_ipv4()
-            || all.iter().any(|own| own.shares_subnet_with(remote.ip()))
-        {
+        let on_this_host = all.iter().any(|own| own.address == remote.ip());
+        let on_another_link =
+            all.iter().any(|own| own.index != port.interface.index && own.shares_subnet_with(remote.ip()));
+        let binding = if on_link(port, remote) {
+            let routes_may_stray = on_another_link || ports.len() > 1;
+            if routes_may_stray && !on_this_host { Binding::Device } else { Binding::Address }
+        } else if on_another_link || port.interface.address.is_ipv4() != remote.is_ipv4() {
             Binding::None
         } else {
             Binding::Address
@@ -91,6 +91,7 @@ mod tests {
     fn a_binding_never_makes_a_peer_unreachable() {
         let binding = |remote| routes(&[0], &[remote])[0].2;
         assert_eq!(binding("192.0.2.1"), Binding::Address);
+        assert_eq!(binding("192.0.2.2"), Binding::Address);
         assert_eq!(binding("203.0.113.2"), Binding::Address);
         assert_eq!(binding("198.51.100.2"), Binding::None);
         assert_eq!(binding("2001:db8::2"), Binding::None);
