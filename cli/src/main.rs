@@ -2,6 +2,7 @@
 
 mod compare;
 mod job;
+mod launch;
 mod perf;
 mod plugin;
 mod scale;
@@ -15,6 +16,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "braid", version)]
 enum Command {
+    /// Start a command with the variables that make NCCL use Braid
+    Run(launch::RunArgs),
+    /// Print those variables, for `eval "$(braid env)"`
+    Env(launch::EnvArgs),
     /// Run nccl-tests' benchmarks or a recommender's training step through a plugin, with no GPU
     Perf(perf::Args),
     /// Compare Braid with NCCL's Socket transport, in fresh runs or from saved nccl-tests logs
@@ -28,6 +33,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Run(args) => launch::run(args),
+        Command::Env(args) => launch::env(args),
         Command::Perf(args) => perf::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Scale(args) => scale::run(args),

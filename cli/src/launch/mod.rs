@@ -1,0 +1,117 @@
+//! `braid run` and `braid env`: the variables that make NCCL use Braid.
+
+pub mod library;
+pub mod variables;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+
+use variables::Variables;
+
+/// Selects a transport by name, and makes NCCL fail rather than fall back to another.
+pub const NET: &str = "NCCL_NET";
+pub const NET_PLUGIN: &str = "NCCL_NET_PLUGIN";
+pub const TRANSPORT: &str = "Braid";
+const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+
+/// A shell's statuses for a command that is missing, and for one that cannot be started.
+const NOT_FOUND: u8 = 127;
+const NOT_RUNNABLE: u8 = 126;
+
+#[derive(clap::Args)]
+pub struct Plugin {
+    /// Braid's library, or its folder [default: the one installed with this command]
+    #[arg(long = "plugin", value_name = "PATH")]
+    pub path: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    plugin: Plugin,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct EnvArgs {
+    #[command(flatten)]
+    plugin: Plugin,
+    /// Print unquoted NAME=VALUE lines, as an env file takes them
+    #[arg(long)]
+    plain: bool,
+}
+
+/// A variable to set or, with no value, to remove.
+type Change = (&'static str, Option<OsString>);
+
+/// Becomes the command, so that its signals, streams and status need no forwarding.
+pub fn run(args: RunArgs) -> Result<ExitCode> {
+    let program = &args.command[0];
+    let mut command = Command::new(program);
+    for (name, value) in changes(args.plugin.path.as_deref())? {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    let error = command.args(&args.command[1..]).exec();
+    let hint = if program.as_bytes().contains(&b'=') { "; put variables before `braid run`" } else { "" };
+    eprintln!("braid: cannot run {program:?}: {error}{hint}");
+    Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE }.into())
+}
+
+pub fn env(args: EnvArgs) -> Result<ExitCode> {
+    let mut text = Vec::new();
+    for (name, value) in changes(args.plugin.path.as_deref())? {
+        let name = name.as_bytes();
+        text.extend(match (value, args.plain) {
+            (Some(value), true) => [name, b"=", value.as_bytes(), b"\n"].concat(),
+            (Some(value), false) => {
+                [b"export ", name, b"=", shlex::bytes::try_quote(value.as_bytes())?.as_ref(), b"\n"].concat()
+            }
+            (None, true) => continue,
+            (None, false) => [b"unset ", name, b"\n"].concat(),
+        });
+    }
+    std::io::stdout().write_all(&text)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn changes(plugin: Option<&Path>) -> Result<Vec<Change>> {
+    let variables = Variables::read();
+    if let Some(switch) = variables.off_switch() {
+        eprintln!("braid: switched off by {switch}, so NCCL will choose another transport");
+        // Left over from an earlier `braid env`, it would make NCCL fail.
+        return Ok(variables.demands_braid().then_some((NET, None)).into_iter().collect());
+    }
+    let library = library::find(plugin)?;
+    let mut changes = vec![(NET, Some(TRANSPORT.into()))];
+    match library::searchable_folder(&library) {
+        Ok(folder) => changes.extend([
+            (NET_PLUGIN, Some(library::SUFFIX.into())),
+            (LIBRARY_PATH, Some(put_first(&folder, std::env::var_os(LIBRARY_PATH).unwrap_or_default())?)),
+        ]),
+        Err(error) => {
+            eprintln!("braid: naming the library by its path, which needs NCCL 2.21 or later: {error:#}");
+            changes.push((NET_PLUGIN, Some(library.into())));
+        }
+    }
+    if let Some(other) = variables.get(NET).filter(|_| !variables.demands_braid()) {
+        eprintln!("braid: overriding {other}");
+    }
+    Ok(changes)
+}
+
+/// Never adds an empty entry, which the loader would take for the working directory.
+fn put_first(folder: &Path, list: OsString) -> Result<OsString> {
+    let others = std::env::split_paths(&list).filter(|entry| !list.is_empty() && entry != folder);
+    Ok(std::env::join_paths([folder.to_owned()].into_iter().chain(others))?)
+}
