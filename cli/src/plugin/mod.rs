@@ -63,7 +63,7 @@ impl Net {
     /// Loads and initialises a transport. `abi` applies to a library, `libnccl` to Socket.
     pub fn load(source: &Source, abi: Option<u32>, libnccl: Option<&Path>) -> Result<Self> {
         let (table, abi) = match source {
-            Source::Braid => anyhow::bail!("this build has no Braid linked in: use --plugin"),
+            Source::Braid => (Table::V12(&nccl_net_braid::abi::ncclNetPlugin_v12.0), 12),
             Source::Socket => libnccl::socket(libnccl)?,
             Source::Library(path) => exported_table(path, abi)?,
         };

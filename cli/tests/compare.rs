@@ -1,0 +1,183 @@
+//! `braid compare` and `braid scale`. The logs among the fixtures are made up, with round figures.
+
+mod common;
+
+use std::fs::{read_to_string, write};
+use std::path::Path;
+
+use common::*;
+use serde_json::Value;
+use tempfile::TempDir;
+
+const OLD_SOCKET: &str = "socket-2021-mpirun.log";
+
+/// Compares logs of these names and contents inside `folder`.
+fn compare_in(folder: &TempDir, logs: &[(&str, &[u8])]) -> Outcome {
+    let mut command = braid("compare --svg chart.svg");
+    for (index, (name, content)) in logs.iter().enumerate() {
+        write(folder.path().join(format!("n={index}.log")), content).unwrap();
+        command.arg("--log").arg(format!("{name}=n={index}.log"));
+    }
+    run(command.current_dir(folder))
+}
+
+fn compare(logs: &[(&str, &[u8])]) -> Outcome {
+    compare_in(&TempDir::new().unwrap(), logs)
+}
+
+fn sample(name: &str) -> String {
+    read_to_string(fixture(name)).unwrap()
+}
+
+fn ratios(outcome: &Outcome) -> Vec<String> {
+    outcome.rows().iter().map(|row| row[6..].join(" ")).filter(|ratio| ratio != "-").collect()
+}
+
+/// The texts of a chart, which must be well-formed.
+fn labels(path: &Path) -> Vec<String> {
+    let svg = read_to_string(path).unwrap();
+    let document = roxmltree::Document::parse(&svg).unwrap();
+    let texts = document.descendants().filter(|node| node.has_tag_name("text"));
+    texts.filter_map(|node| Some(node.text()?.trim().to_owned())).collect()
+}
+
+#[test]
+fn logs_of_different_releases_give_ratios_and_a_chart() {
+    let (folder, hostile) = (TempDir::new().unwrap(), "<b>a&b</b> 4=4");
+    let (socket, braid) = (sample(OLD_SOCKET), sample("braid.log"));
+    let outcome = compare_in(&folder, &[("socket", socket.as_bytes()), ("braid", braid.as_bytes())]).passed();
+    assert_eq!(ratios(&outcome), ["2.00x", "3.00x", "4.00x"]);
+    assert!(
+        outcome.out.starts_with("# all_reduce float sum, 2 ranks\n") && outcome.err.is_empty(),
+        "{outcome:#?}"
+    );
+
+    compare_in(&folder, &[(hostile, socket.as_bytes()), ("braid", braid.as_bytes())]).passed();
+    let labels = labels(&folder.path().join("chart.svg"));
+    assert!(
+        [hostile, "braid", "1M", "16M"].iter().all(|label| labels.contains(&label.to_string())),
+        "{labels:?}"
+    );
+}
+
+#[test]
+fn repeated_names_and_concatenated_logs_are_repeated_runs() {
+    let (socket, fast) = (sample(OLD_SOCKET), sample("braid.log"));
+    let slow = fast.replace("500.00    2.10    2.10", "1000.0    1.05    1.05");
+    let apart =
+        compare(&[("braid", fast.as_bytes()), ("socket", socket.as_bytes()), ("braid", slow.as_bytes())]);
+    assert_eq!(ratios(&apart)[0], "1.33x (1.00 to 2.00)");
+    assert_eq!(
+        compare(&[("braid", (fast + &slow).as_bytes()), ("socket", socket.as_bytes())]).out,
+        apart.out
+    );
+}
+
+#[test]
+fn a_log_reads_the_same_however_it_was_saved() {
+    let (socket, clean) = (sample(OLD_SOCKET), sample("braid.log"));
+    let with = |bytes: &[u8]| compare(&[("socket", socket.as_bytes()), ("braid", bytes)]).passed().out;
+    let prefixed = |prefix: &str| clean.lines().map(|line| format!("{prefix}{line}\n")).collect::<String>();
+    let utf16: Vec<_> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let expected = with(clean.as_bytes());
+    for variant in [
+        clean.replace('\n', "\r\n").into_bytes(),
+        clean.replace('\n', "\r").into_bytes(),
+        clean.replace(' ', "\u{a0}").into_bytes(),
+        clean.replace("  ", "\t").into_bytes(),
+        prefixed(" 0: ").into_bytes(),
+        prefixed("\x1b[32m2026-01-02T03:04:05Z\x1b[0m ").into_bytes(),
+        [b"caf\xe9 cluster\n", clean.as_bytes()].concat(),
+        utf16,
+    ] {
+        assert_eq!(with(&variant), expected, "{}", String::from_utf8_lossy(&variant));
+    }
+}
+
+#[test]
+fn doubtful_logs_draw_a_warning() {
+    let (socket, clean) = (sample(OLD_SOCKET), sample("braid.log"));
+    let cut = &clean[..clean.find("3000.00").unwrap()];
+    let outcome = compare(&[("socket", socket.as_bytes()), ("braid", cut.as_bytes())]).passed();
+    assert!(
+        ratios(&outcome).len() == 2 && outcome.err.contains("ends before nccl-tests' footer"),
+        "{outcome:#?}"
+    );
+    let outcome = compare(&[("braid", socket.as_bytes()), ("socket", clean.as_bytes())]).passed();
+    assert!(outcome.err.contains("NCCL used the network Socket, not Braid"), "{outcome:#?}");
+}
+
+#[test]
+fn logs_that_do_not_compare_are_refused_with_the_reason() {
+    let clean = sample("braid.log");
+    for (other, reason) in [
+        (String::new(), "no result row"),
+        (clean.replace(": 0 OK", ": 3 FAILED"), "line 14: the run had 3 wrong results"),
+        (clean.replace("Rank  1", "Rank  7"), "is of 2 ranks and n=1.log of 8"),
+        (clean.replace("all_reduce", "reduce_scatter"), "no test and size in common"),
+        (clean.replace("float", "int32"), "no test and size in common"),
+    ] {
+        compare(&[("braid", clean.as_bytes()), ("socket", other.as_bytes())]).failed_with(reason);
+    }
+    run(&mut braid("compare --log a.log")).failed_with("expected NAME=FILE");
+    run(&mut braid("compare --log a=absent.log")).failed_with("cannot use absent.log");
+    run(&mut braid("compare --log a=/dev/zero")).failed_with("larger than 256.0 MiB");
+    run(&mut braid("compare --svg /nonexistent/a.svg")).failed_with("cannot write /nonexistent/a.svg");
+}
+
+#[test]
+fn the_table_of_braid_perf_is_a_log() {
+    let log = run(&mut braid("perf broadcast -b 8 -e 1M -f 64 -n 2 -r all")).right_in(6).out;
+    let outcome = compare(&[("a", log.as_bytes()), ("b", log.as_bytes())]).passed();
+    assert_eq!(ratios(&outcome), ["1.00x"; 6]);
+    assert!(
+        outcome.out.contains("# broadcast float root 1, 2 ranks") && outcome.err.is_empty(),
+        "{outcome:#?}"
+    );
+}
+
+#[test]
+fn fresh_runs_take_turns_and_their_ratios_follow_from_their_times() {
+    let (Some(()), Some(libnccl)) = (namespaces(), libnccl()) else { return };
+    let folder = TempDir::new().unwrap();
+    let words = "compare dlrm --scale 256 -n 2 -w 1 --ranks 3 --runs 2 --net host,straggler \
+                 --plugin braid --plugin socket --svg chart.svg -J out.json";
+    let outcome = run(braid(words).env("BRAID_LIBNCCL", libnccl).current_dir(&folder)).passed();
+    let progress = outcome.err.lines().filter(|line| line.starts_with('['));
+    let order: Vec<_> = progress.map(|line| line.split(' ').nth(1).unwrap()).collect();
+    assert_eq!(order, ["braid", "socket", "socket", "braid"].repeat(2));
+
+    let json: Vec<Value> =
+        serde_json::from_str(&read_to_string(folder.path().join("out.json")).unwrap()).unwrap();
+    assert_eq!(json.len(), 4);
+    for (pair, printed) in json.chunks(2).zip(ratios(&outcome)) {
+        let total =
+            |line: &Value| (0..2).map(|run| line["runs"][run]["time_us"].as_f64().unwrap()).sum::<f64>();
+        assert!(printed.starts_with(&format!("{:.2}x (", total(&pair[1]) / total(&pair[0]))), "{printed}");
+        assert!(pair[0]["cpu_seconds_per_gb"].as_f64().unwrap() > 0.0);
+    }
+    assert!(
+        labels(&folder.path().join("chart.svg")).iter().any(|label| label.contains("emulated straggler"))
+    );
+}
+
+#[test]
+fn a_transport_that_delivers_wrong_bytes_gets_no_figure() {
+    let folder = TempDir::new().unwrap();
+    let mut command = braid("compare sendrecv -e 64K -n 1 --plugin braid --plugin");
+    let outcome =
+        run(command.arg(faulty_plugin(&folder, "last-byte"))).failed_with("it delivered 4 wrong values");
+    assert_eq!(outcome.rows().iter().map(|row| row[1]).collect::<Vec<_>>(), ["braid"]);
+}
+
+#[test]
+fn scaling_covers_zero_to_eight_workers_beside_socket() {
+    let Some(libnccl) = libnccl() else { return };
+    let mut command = braid("scale --runs 1 all_reduce -e 4M -n 2");
+    let outcome = run(command.env("BRAID_LIBNCCL", libnccl).env("NCCL_DEBUG", "INFO")).passed();
+    let names: Vec<_> = outcome.rows().iter().map(|row| row[1].replace("braid-", "")).collect();
+    assert_eq!(names.join(" "), "socket socket-4x1 socket-8x1 0 1 2 3 4 5 6 7 8 auto");
+    assert_eq!(ratios(&outcome).len(), 12);
+    // Braid's start-up line names the settings that reached it.
+    assert!(outcome.err.contains("WORKERS=7"), "{}", outcome.err);
+}
