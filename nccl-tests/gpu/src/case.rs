@@ -37,7 +37,9 @@ impl Case {
             ("NCCL_PROTO", self.protocol.into()),
         ];
         if self.condition == Condition::ZeroCopy {
-            variables.push(("NCCL_BRAID_ZEROCOPY", "1".into()));
+            // LL's messages are under the usual threshold.
+            variables
+                .extend([("NCCL_BRAID_ZEROCOPY", "on".into()), ("NCCL_BRAID_ZEROCOPY_MIN", "4K".into())]);
         }
         variables
     }
