@@ -134,11 +134,20 @@ pub(super) fn explain(connection: &Connection, failure: Option<Failure>, pending
         failure.map_or("Braid met an internal error; please report it".into(), |failure| failure.to_string());
     let remedy = match failure {
         Some(Failure::Unreachable(_)) => " (the limit is NCCL_BRAID_TIMEOUT)",
-        Some(Failure::Exhausted(libc::EMFILE)) => " (raise ulimit -n)",
         Some(Failure::Exhausted(libc::EADDRNOTAVAIL)) => " (widen net.ipv4.ip_local_port_range)",
+        Some(Failure::Exhausted(errno)) => remedy(Some(errno)),
         _ => "",
     };
     class.error(format!("{} failed: {cause}{remedy}; {pending}", connection.describe()))
+}
+
+/// What the operator can do about a shortage of descriptors.
+pub(super) fn remedy(errno: Option<i32>) -> &'static str {
+    match errno {
+        Some(libc::EMFILE) => " (raise ulimit -n)",
+        Some(libc::ENFILE) => " (raise fs.file-max)",
+        _ => "",
+    }
 }
 
 impl Request {

@@ -1,7 +1,7 @@
 //! One communicator's use of the plugin: making its comms, and its summary at the end.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::comm::{self, Comm};
@@ -36,8 +36,12 @@ pub(crate) struct Context {
     ledger: Mutex<Ledger>,
 }
 
+/// NCCL never closes the listens of an aborted communicator, so one must not keep a finalized
+/// context, and with it the listening sockets, alive.
 pub(crate) struct Listener {
-    context: Arc<Context>,
+    context: Weak<Context>,
+    /// A legacy context has no `finalize`, and must outlast another `init`.
+    _legacy: Option<Arc<Context>>,
     token: Token,
 }
 
@@ -54,7 +58,8 @@ impl Context {
         let terms = self.terms(device, Role::Receiver, token, self.traffic_class)?;
         let handle = terms.card.encode();
         self.runtime.directory.listen(terms);
-        Ok((Listener { context: self.clone(), token }, handle))
+        let legacy = self.communicator.is_none().then(|| self.clone());
+        Ok((Listener { context: Arc::downgrade(self), _legacy: legacy, token }, handle))
     }
 
     /// Starts or continues a connection; `None` until the peer's process has welcomed it, which
@@ -122,7 +127,8 @@ impl Context {
             range.map(|ports| format!(" within NCCL_BRAID_PORT_RANGE={}-{}", ports.start(), ports.end()));
         let interface = &port.interface;
         let place = format!("{} ({}){}", interface.name, interface.address, within.unwrap_or_default());
-        Class::System.error(format!("cannot listen on {place}: {error}"))
+        Class::System
+            .error(format!("cannot listen on {place}: {error}{}", comm::remedy(error.raw_os_error())))
     }
 
     pub(super) fn check_process(&self) -> Result<()> {
@@ -170,17 +176,21 @@ impl Context {
 impl Listener {
     /// `None` until the peer has connected, however long that takes.
     pub fn accept(&self) -> Result<Option<Arc<Comm>>> {
-        self.context.check_process()?;
-        let runtime = &self.context.runtime;
+        let context = self.context.upgrade().ok_or_else(|| Class::Usage.error("accept after finalize"))?;
+        context.check_process()?;
+        let runtime = &context.runtime;
         match runtime.directory.poll(self.token, Role::Receiver) {
             Some(Some(connection)) if !connection.claimed.load(Relaxed) => {
-                Ok(Some(self.context.claim(connection)))
+                Ok(Some(context.claim(connection)))
             }
             Some(None) => {
                 runtime.gate.try_turn(&**runtime);
                 runtime.reactor.turn_common_lane();
                 match runtime.gate.shortage(ACCEPT_SHORTAGE_LIMIT) {
-                    Some(error) => Err(Class::System.error(format!("cannot accept a connection: {error}"))),
+                    Some(error) => Err(Class::System.error(format!(
+                        "cannot accept a connection: {error}{}",
+                        comm::remedy(error.raw_os_error())
+                    ))),
                     None => Ok(None),
                 }
             }
@@ -191,8 +201,8 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.context.check_process().is_ok() {
-            self.context.runtime.directory.stop_listening(self.token);
+        if let Some(context) = self.context.upgrade().filter(|context| context.check_process().is_ok()) {
+            context.runtime.directory.stop_listening(self.token);
         }
     }
 }
