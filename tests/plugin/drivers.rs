@@ -1,0 +1,96 @@
+//! io_uring, workers and zero-copy, and the cost of resending.
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::faults::{Fault, capped, flows_once_there_are};
+use crate::harness::*;
+
+/// Fails a system call with `EPERM` in every thread, as a container's default filter does.
+fn deny(_: &mut Job, call: i64) {
+    let (rules, denied) = ([(call, vec![])].into(), SeccompAction::Errno(libc::EPERM as u32));
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Allow, denied, std::env::consts::ARCH.try_into().unwrap());
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+#[test]
+fn epoll_takes_over_where_a_seccomp_filter_denies_io_uring() {
+    for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_register, libc::SYS_io_uring_enter] {
+        let [sender, receiver] = ["auto", "uring"].map(|io| Rank::on_loopback(&[("NCCL_BRAID_IO", io)]));
+        let pair = Pair { sender, receiver };
+        pair.ranks().iter().for_each(|rank| rank.run(call, deny));
+        let pair = pair.idle(Traffic::Mixed);
+        pair.transfer(50);
+        pair.ranks().iter().for_each(|rank| assert_mentions(&rank.only_line_with("version"), &["io epoll"]));
+        pair.sender.assert_no_warning();
+        assert_mentions(&pair.receiver.only_warning(), &["NCCL_BRAID_IO", "not available"]);
+    }
+}
+
+#[test]
+fn a_filter_that_arrives_in_mid_transfer_costs_no_byte() {
+    let pair = Pair::on_loopback(&[]).streaming(Traffic::Mixed);
+    pair.ranks().iter().for_each(|rank| rank.run(libc::SYS_io_uring_enter, deny));
+    pair.advance();
+    pair.finish();
+}
+
+/// Shows that a run of the suite in some mode is really in that mode.
+#[test]
+fn the_driver_and_workers_that_the_environment_asks_for_are_used() {
+    let pair = Pair::on_loopback(&[]).streaming(Traffic::Large);
+    let asked = |name| std::env::var(name).ok().filter(|value| value != "auto");
+    for rank in pair.ranks() {
+        let process = wait_for("the first counts", || {
+            Some(rank.counters()).filter(|it| it.peers.iter().any(|peer| peer.counters.bytes > 0))
+        })
+        .process;
+        assert_eq!(process.io == "uring", !rank.descriptors("io_uring").is_empty());
+        assert!(asked("NCCL_BRAID_IO").is_none_or(|io| io == process.io));
+        assert!(asked("NCCL_BRAID_WORKERS").is_none_or(|count| (count == "0") == (process.workers == 0)));
+    }
+    pair.finish();
+}
+
+/// A sender overwrites each buffer when it is done, while the loser of a resend may still hold it.
+#[test]
+fn zero_copy_is_right_together_with_resends() {
+    require_root!();
+    let network = capped();
+    let pair = Pair::on(&network, &[("NCCL_BRAID_ZEROCOPY", "on"), ("NCCL_BRAID_ZEROCOPY_MIN", "1K")])
+        .streaming(Traffic::Mixed);
+    for fault in
+        [Fault::Slowness, Fault::SilenceOutward, Fault::SilenceBack, Fault::ResetAtReceiver].repeat(3)
+    {
+        fault.strike(&network, &flows_once_there_are(&network, 3)[..2]);
+        sleep_ms(20);
+        // What was held up is now delivered late.
+        network.heal();
+        pair.advance();
+    }
+    pair.finish();
+    assert!(pair.sender.summary("resent") > 0);
+}
+
+fn resent_share(network: &Network) -> f64 {
+    let pair = Pair::on(network, &[]).idle(Traffic::Large);
+    pair.transfer(300);
+    pair.finish();
+    let share = pair.sender.summary("resent") as f64 / pair.sender.summary("sent") as f64;
+    println!("resent {:.2}%", 100.0 * share);
+    share
+}
+
+#[test]
+fn under_1_percent_is_resent_where_flows_are_capped() {
+    require_root!();
+    assert!(resent_share(&capped()) < 0.01);
+}
+
+#[test]
+fn under_10_percent_is_resent_where_one_flow_in_seven_straggles() {
+    require_root!();
+    let network = Network::plain();
+    network.near.shape("r0", 800, |flow| if flow % 7 == 3 { 10 } else { 100 });
+    assert!(resent_share(&network) < 0.1);
+}

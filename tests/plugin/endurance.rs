@@ -1,0 +1,158 @@
+//! Long runs leave descriptors, threads and memory flat. The ignored tests are the long forms.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::contract::exchange;
+use crate::faults::{Fault, capped};
+use crate::harness::*;
+
+/// The allocator's slack. A leak of 250 bytes a cycle exceeds it in the long form.
+const MEMORY_SLACK_KIB: usize = 2048;
+
+#[derive(Debug)]
+struct Usage {
+    descriptors: usize,
+    threads: usize,
+    memory_kib: usize,
+}
+
+impl Usage {
+    fn of(rank: &Rank) -> Self {
+        Self {
+            descriptors: rank.descriptors("").len(),
+            threads: rank.threads(),
+            memory_kib: rank.resident_kib(),
+        }
+    }
+
+    /// Waits until it is no more than `before`, but for `spare` descriptors.
+    fn assert_flat(rank: &Rank, before: &Self, spare: usize) {
+        wait_until("descriptors to be closed", || Self::of(rank).descriptors <= before.descriptors + spare);
+        let after = Self::of(rank);
+        println!("{before:?} -> {after:?}");
+        assert!(after.threads <= before.threads && after.memory_kib <= before.memory_kib + MEMORY_SLACK_KIB);
+    }
+}
+
+/// A fixed pool, since one that starts its workers when needed would look like a leak.
+fn fixed_workers() -> String {
+    std::env::var("NCCL_BRAID_WORKERS").ok().filter(|count| count != "auto").unwrap_or("0".into())
+}
+
+fn soak(length: Duration) {
+    let network = capped();
+    let pair = Pair::on(&network, &[("NCCL_BRAID_WORKERS", &fixed_workers())]).streaming(Traffic::Mixed);
+    crate::faults::flows_once_there_are(&network, 4);
+    pair.receiver.wait_until_done(500);
+    pair.pace(Duration::from_millis(10));
+    let (before, start, mut random, mut faults) =
+        (pair.ranks().map(Usage::of), now(), fastrand::Rng::with_seed(1), 0);
+    while now() < start + length {
+        let mut flows = network.near.flows();
+        random.shuffle(&mut flows);
+        flows.truncate(random.usize(1..=flows.len().max(1)));
+        match random.usize(..10) {
+            kind @ 0..5 => Fault::BREAKS[kind].strike(&network, &flows),
+            5 => Fault::Slowness.strike(&network, &flows),
+            6 => network.hosts()[random.usize(..2)].discard(["numgen random mod 100 < 5"]),
+            7 => network.cut(),
+            side => pair.ranks()[side % 2].signal(Signal::SIGSTOP),
+        }
+        sleep_ms(random.u64(..600));
+        network.heal();
+        pair.ranks().iter().for_each(|rank| rank.signal(Signal::SIGCONT));
+        pair.advance();
+        faults += 1;
+    }
+    for (rank, before) in pair.ranks().into_iter().zip(&before) {
+        // The number of flows is the plugin's to choose.
+        Usage::assert_flat(rank, before, 24);
+    }
+    println!("{faults} faults, {} messages", pair.receiver.progress().done);
+    pair.finish();
+    println!("{}", pair.sender.only_line_with(" ended: "));
+}
+
+#[test]
+fn a_short_soak_under_mixed_faults() {
+    require_root!();
+    soak(Duration::from_secs(5));
+}
+
+#[test]
+#[ignore = "takes ten minutes"]
+fn a_long_soak_under_mixed_faults() {
+    require_root!();
+    soak(Duration::from_secs(600));
+}
+
+fn cycle(hundreds: usize) {
+    let rank = Rank::on_loopback(&[("NCCL_BRAID_WORKERS", &fixed_workers())]);
+    let hundred_cycles = || {
+        rank.run((), |job, ()| {
+            let (message, place) = (Buffer::holding(0, 100 * KIB), Buffer::new(100 * KIB));
+            for round in 0..100 {
+                let (send, receive) = job.nccl().connect_to_self();
+                let requests = [send.post(&message), receive.post(&place)];
+                // One in four is aborted.
+                assert!(round % 4 == 0 || requests.map(Request::wait) == [Ok(message.size); 2]);
+                (if round % 3 == 0 { [send, receive] } else { [receive, send] })
+                    .into_iter()
+                    .for_each(Comm::close);
+            }
+        });
+        // Comms that have ended are freed within a second, so this bounds how many are waiting.
+        sleep_ms(250);
+    };
+    (0..5).for_each(|_| hundred_cycles());
+    let before = Usage::of(&rank);
+    (0..hundreds).for_each(|_| hundred_cycles());
+    Usage::assert_flat(&rank, &before, 0);
+    rank.assert_no_warning();
+}
+
+#[test]
+fn hundreds_of_connect_and_close_cycles() {
+    cycle(3);
+}
+
+#[test]
+#[ignore = "takes half a minute"]
+fn ten_thousand_connect_and_close_cycles() {
+    cycle(100);
+}
+
+/// valgrind cannot see what io_uring writes, so this is of the epoll driver.
+#[test]
+#[ignore = "needs valgrind"]
+fn valgrind_finds_no_error_and_no_leak() {
+    let valgrind = [
+        "valgrind",
+        "--error-exitcode=9",
+        "--leak-check=full",
+        "--fair-sched=yes",
+        "--errors-for-leak-kinds=definite,indirect",
+    ];
+    let [sender, receiver] = ["0", "2"].map(|workers| {
+        Rank::under(&valgrind, &[("NCCL_BRAID_IO", "epoll"), ("NCCL_BRAID_WORKERS", workers)])
+    });
+    let pair = Pair { sender, receiver }.idle(Traffic::Mixed);
+    pair.transfer(200);
+    pair.receiver.run((), |job, ()| {
+        let (send, receive) = job.nccl().connect_to_self();
+        exchange((send, receive), MIB, MIB);
+        job.comms.extend([send, receive]);
+    });
+    // It ends in an abort.
+    pair.resume();
+    pair.advance();
+    pair.receiver.destroy();
+    assert_eq!(pair.sender.failure().0, NET_REMOTE_ERROR);
+    pair.sender.destroy();
+    for mut rank in [pair.sender, pair.receiver] {
+        assert!(rank.exit().success());
+        println!("{}", rank.only_line_with("ERROR SUMMARY"));
+    }
+}

@@ -1,0 +1,93 @@
+//! Memory to lend to the plugin, and the messages that go in it.
+
+use std::ffi::c_void;
+use std::sync::LazyLock;
+
+use super::MIB;
+
+/// What a buffer holds where no message belongs.
+const POISON: u8 = 0xa5;
+/// A multiple of every page size.
+const GUARD: usize = 64 << 10;
+const LARGEST: usize = 4 * MIB;
+/// Messages start at this many places in the noise; a prime, so that neighbours never agree.
+const STARTS: u64 = 65_521;
+
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut noise = vec![0; LARGEST + STARTS as usize];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    noise
+});
+static POISONED: LazyLock<Vec<u8>> = LazyLock::new(|| vec![POISON; LARGEST]);
+
+fn message(number: u64, size: usize) -> &'static [u8] {
+    &NOISE[(number * 7919 % STARTS) as usize..][..size]
+}
+
+/// It ends at a guard page and becomes `PROT_NONE` when dropped, so a stray access is a crash.
+pub struct Buffer {
+    start: *mut u8,
+    pub size: usize,
+}
+
+impl Buffer {
+    pub fn new(size: usize) -> Self {
+        let (length, flags) = (size.next_multiple_of(GUARD), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new mapping, of which all but the guard is opened.
+        let start = unsafe {
+            let pages = libc::mmap(std::ptr::null_mut(), length + GUARD, libc::PROT_NONE, flags, -1, 0);
+            assert_eq!(libc::mprotect(pages, length, libc::PROT_READ | libc::PROT_WRITE), 0);
+            pages.cast::<u8>().add(length - size)
+        };
+        let mut buffer = Self { start, size };
+        buffer.poison();
+        buffer
+    }
+
+    pub fn holding(number: u64, size: usize) -> Self {
+        let mut buffer = Self::new(size);
+        buffer.write(number, size);
+        buffer
+    }
+
+    pub fn pointer(&self) -> *mut c_void {
+        self.start.cast()
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping is open until the drop, and tests look only while it is not lent.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.size) }
+    }
+
+    pub fn poison(&mut self) {
+        self.bytes().fill(POISON);
+    }
+
+    pub fn write(&mut self, number: u64, size: usize) {
+        self.bytes()[..size].copy_from_slice(message(number, size));
+    }
+
+    /// Checks that it holds that message, and nothing after it.
+    #[track_caller]
+    pub fn assert_holds(&mut self, number: u64, size: usize) {
+        let (received, rest) = self.bytes().split_at(size);
+        assert!(received == message(number, size), "message {number} of {size} bytes is damaged");
+        assert!(rest == &POISONED[..rest.len()], "bytes were written where no message belongs");
+    }
+
+    #[track_caller]
+    pub fn assert_untouched(&mut self) {
+        self.assert_holds(0, 0);
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let length = self.size.next_multiple_of(GUARD);
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        // SAFETY: it replaces this buffer's own pages, and keeps their addresses from being reused.
+        unsafe {
+            libc::mmap(self.start.sub(length - self.size).cast(), length, libc::PROT_NONE, flags, -1, 0)
+        };
+    }
+}

@@ -1,0 +1,20 @@
+//! Loads the built library and drives its C tables as NCCL does.
+//!
+//! Ranks inherit `NCCL_BRAID_IO`, `NCCL_BRAID_WORKERS` and `NCCL_BRAID_ZEROCOPY`. Tests that make
+//! network namespaces need root; without it they say that they are skipped, or fail if `CI=true`.
+
+mod harness;
+
+mod contract;
+mod drivers;
+mod endurance;
+mod errors;
+mod faults;
+mod interfaces;
+mod measurements;
+mod patience;
+mod rails;
+mod resources;
+mod settings;
+mod strays;
+mod teardown;
