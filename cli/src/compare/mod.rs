@@ -16,9 +16,9 @@ use crate::perf::Workload;
 use crate::plugin::Choice;
 use results::Results;
 
-/// Socket as shipped, then NCCL's own tunings for AWS and Google Cloud, and two with one thread.
+/// Socket as shipped, then NCCL's own tunings for AWS and Google Cloud, and many sockets, up to its limit.
 const DEFAULT_PLUGINS: [&str; 6] =
-    ["braid", "socket", "socket-2x8", "socket-4x1", "socket-1x8", "socket-1x16"];
+    ["braid", "socket", "socket-2x8", "socket-4x1", "socket-1x16", "socket-1x64"];
 /// Short enough for Socket as shipped on a capped network.
 const DEFAULT_WORKLOAD: &str = "all_reduce -b 64K -e 16M -f 4 -n 5 -w 2";
 
