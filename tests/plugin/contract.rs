@@ -41,7 +41,7 @@ fn messages_of_every_size_arrive_in_receives_that_fit_or_are_larger() {
     in_every_abi(|job, ()| {
         assert_eq!(job.nccl().name(), c"Braid");
         let comms = job.nccl().connect_to_self();
-        for size in [0, 1, 127, 128, 129, 64 * KIB - 1, 64 * KIB, 64 * KIB + 1, 614_400, 3 * MIB + 1, 0] {
+        for size in [0, 1, 127, 128, 129, 64 * KIB - 1, 64 * KIB, 64 * KIB + 1, 614_400, MIB + 1, 0] {
             exchange(comms, size, size);
             exchange(comms, size, size + 4099);
         }

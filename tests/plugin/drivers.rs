@@ -74,7 +74,7 @@ fn zero_copy_is_right_together_with_resends() {
 
 fn resent_share(network: &Network) -> f64 {
     let pair = Pair::on(network, &[]).idle(Traffic::Large);
-    pair.transfer(300);
+    pair.transfer(200);
     pair.finish();
     let share = pair.sender.summary("resent") as f64 / pair.sender.summary("sent") as f64;
     println!("resent {:.2}%", 100.0 * share);

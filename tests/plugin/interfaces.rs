@@ -83,10 +83,13 @@ fn speed_and_guid_are_those_of_the_hardware() {
     require_root!();
     let network = Network::plain();
     network.near.ip("link set r0 address 02:00:00:12:34:56");
-    let speed = network.near.run("cat /sys/class/net/r0/speed").trim().parse().unwrap();
     let reported = Rank::on(&network.near, &[]).run((), |job, ()| {
         let (_, it) = job.nccl().properties(0).unwrap();
-        (it.speed_mbit, it.guid, it.pci_path.is_null())
+        assert_eq!(
+            format!("{}\n", it.speed_mbit),
+            std::fs::read_to_string("/sys/class/net/r0/speed").unwrap()
+        );
+        (it.guid, it.pci_path.is_null())
     });
-    assert_eq!(reported, (speed, 0x0200_0012_3456, true));
+    assert_eq!(reported, (0x0200_0012_3456, true));
 }

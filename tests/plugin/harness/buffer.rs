@@ -3,25 +3,24 @@
 use std::ffi::c_void;
 use std::sync::LazyLock;
 
-use super::MIB;
-
 /// What a buffer holds where no message belongs.
 const POISON: u8 = 0xa5;
 /// A multiple of every page size.
 const GUARD: usize = 64 << 10;
-const LARGEST: usize = 4 * MIB;
-/// Messages start at this many places in the noise; a prime, so that neighbours never agree.
+const BLOCK: usize = 64 << 10;
+/// Blocks start at this many places in the noise; a prime, so that neighbours never agree.
 const STARTS: u64 = 65_521;
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut noise = vec![0; LARGEST + STARTS as usize];
+    let mut noise = vec![0; BLOCK + STARTS as usize];
     fastrand::Rng::with_seed(1).fill(&mut noise);
     noise
 });
-static POISONED: LazyLock<Vec<u8>> = LazyLock::new(|| vec![POISON; LARGEST]);
+static POISONED: [u8; BLOCK] = [POISON; _];
 
-fn message(number: u64, size: usize) -> &'static [u8] {
-    &NOISE[(number * 7919 % STARTS) as usize..][..size]
+/// The blocks of a message, without end.
+fn message(number: u64) -> impl Iterator<Item = &'static [u8]> {
+    (0..).map(move |block| &NOISE[((number * 7919 + block * 257) % STARTS) as usize..][..BLOCK])
 }
 
 /// It ends at a guard page and becomes `PROT_NONE` when dropped, so a stray access is a crash.
@@ -64,15 +63,21 @@ impl Buffer {
     }
 
     pub fn write(&mut self, number: u64, size: usize) {
-        self.bytes()[..size].copy_from_slice(message(number, size));
+        for (place, block) in self.bytes()[..size].chunks_mut(BLOCK).zip(message(number)) {
+            place.copy_from_slice(&block[..place.len()]);
+        }
     }
 
     /// Checks that it holds that message, and nothing after it.
     #[track_caller]
     pub fn assert_holds(&mut self, number: u64, size: usize) {
         let (received, rest) = self.bytes().split_at(size);
-        assert!(received == message(number, size), "message {number} of {size} bytes is damaged");
-        assert!(rest == &POISONED[..rest.len()], "bytes were written where no message belongs");
+        let whole = received.chunks(BLOCK).zip(message(number)).all(|(part, block)| block.starts_with(part));
+        assert!(whole, "message {number} of {size} bytes is damaged");
+        assert!(
+            rest.chunks(BLOCK).all(|part| POISONED.starts_with(part)),
+            "bytes were written where no message belongs"
+        );
     }
 
     #[track_caller]

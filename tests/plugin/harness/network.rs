@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// Shaping classes that new connections take in turn.
-const CLASSES: u32 = 140;
+const CLASSES: u32 = 70;
 
 /// Says aloud that the test is skipped if it cannot; in CI that is a failure.
 pub fn can_make_namespaces() -> bool {
@@ -39,7 +39,8 @@ fn run(line: &str, input: &str) -> String {
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    // A command that fails early says why below.
+    let _ = writeln!(child.stdin.take().unwrap(), "{input}");
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success(), "{line} {input}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
@@ -88,21 +89,25 @@ impl Host {
 
     #[track_caller]
     pub fn run(&self, line: &str) -> String {
-        run(&format!("ip netns exec {} {line}", self.namespace), "")
+        self.feed(line, "")
     }
 
     #[track_caller]
     pub fn ip(&self, lines: &str) {
-        run(&format!("ip -n {} -batch -", self.namespace), &format!("{lines}\n"));
+        self.feed("ip -batch -", lines);
     }
 
     #[track_caller]
     fn nft(&self, rules: &str) {
-        run(&format!("ip netns exec {} nft -f -", self.namespace), &format!("{rules}\n"));
+        self.feed("nft -f -", rules);
     }
 
-    /// Runs `work` on a thread that is on this host.
-    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+    fn feed(&self, line: &str, input: &str) -> String {
+        self.enter(|| run(line, input))
+    }
+
+    /// Runs `work` on a thread that is on this host, which is far quicker than `ip netns exec`.
+    fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let enter = || {
             let namespace = File::open(format!("/run/netns/{}", self.namespace)).unwrap();
             nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
@@ -171,7 +176,7 @@ impl Host {
             class(2, 1000),
             (0..CLASSES).map(|n| class(n + 10, 1000 * flow_mbit(n))).collect::<String>()
         );
-        run(&format!("tc -n {} -batch -", self.namespace), &lines);
+        self.feed("tc -batch -", &lines);
         let map: Vec<_> = (0..CLASSES).map(|n| format!("{}: 1:{}", n + 1, n + 10)).collect();
         let rule = format!("add rule inet test classes oifname {interface}");
         self.nft(&format!(

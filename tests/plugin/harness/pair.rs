@@ -105,6 +105,10 @@ impl Pair {
     #[track_caller]
     pub fn streaming(self, traffic: Traffic) -> Self {
         let pair = self.idle(traffic);
+        if traffic == Traffic::Small {
+            // Unpaced, it would take a core and reach no other state.
+            pair.pace(Duration::from_micros(200));
+        }
         pair.resume();
         pair.advance();
         pair
