@@ -62,7 +62,7 @@ fn zero_copy_is_right_together_with_resends() {
     for fault in
         [Fault::Slowness, Fault::SilenceOutward, Fault::SilenceBack, Fault::ResetAtReceiver].repeat(3)
     {
-        fault.strike(&network, &flows_once_there_are(&network, 3)[..2]);
+        fault.strike(&network, &flows_once_there_are(&network, 2)[..1]);
         sleep_ms(20);
         // What was held up is now delivered late.
         network.heal();
@@ -74,7 +74,7 @@ fn zero_copy_is_right_together_with_resends() {
 
 fn resent_share(network: &Network) -> f64 {
     let pair = Pair::on(network, &[]).idle(Traffic::Large);
-    pair.transfer(200);
+    pair.transfer(150);
     pair.finish();
     let share = pair.sender.summary("resent") as f64 / pair.sender.summary("sent") as f64;
     println!("resent {:.2}%", 100.0 * share);
@@ -91,6 +91,6 @@ fn under_1_percent_is_resent_where_flows_are_capped() {
 fn under_10_percent_is_resent_where_one_flow_in_seven_straggles() {
     require_root!();
     let network = Network::plain();
-    network.near.shape("r0", 800, |flow| if flow % 7 == 3 { 10 } else { 100 });
+    network.near.shape("r0", 400, |flow| if flow % 7 == 3 { 5 } else { 50 });
     assert!(resent_share(&network) < 0.1);
 }

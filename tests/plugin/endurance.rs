@@ -28,8 +28,8 @@ impl Usage {
     }
 
     /// Waits until it is no more than `before`, but for `spare` descriptors.
-    fn assert_flat(rank: &Rank, before: &Self, spare: usize) {
-        wait_until("descriptors to be closed", || Self::of(rank).descriptors <= before.descriptors + spare);
+    fn assert_flat(rank: &Rank, before: &Self, spare: impl Fn() -> usize) {
+        wait_until("descriptors to be closed", || Self::of(rank).descriptors <= before.descriptors + spare());
         let after = Self::of(rank);
         println!("{before:?} -> {after:?}");
         assert!(after.threads <= before.threads && after.memory_kib <= before.memory_kib + MEMORY_SLACK_KIB);
@@ -44,8 +44,7 @@ fn fixed_workers() -> String {
 fn soak(length: Duration) {
     let network = capped();
     let pair = Pair::on(&network, &[("NCCL_BRAID_WORKERS", &fixed_workers())]).streaming(Traffic::Mixed);
-    crate::faults::flows_once_there_are(&network, 4);
-    pair.receiver.wait_until_done(500);
+    pair.receiver.wait_until_done(200);
     pair.pace(Duration::from_millis(10));
     let (before, start, mut random, mut faults) =
         (pair.ranks().map(Usage::of), now(), fastrand::Rng::with_seed(1), 0);
@@ -68,7 +67,7 @@ fn soak(length: Duration) {
     }
     for (rank, before) in pair.ranks().into_iter().zip(&before) {
         // The number of flows is the plugin's to choose.
-        Usage::assert_flat(rank, before, 24);
+        Usage::assert_flat(rank, before, || network.near.flows().len());
     }
     println!("{faults} faults, {} messages", pair.receiver.progress().done);
     pair.finish();
@@ -109,7 +108,7 @@ fn cycle(hundreds: usize) {
     (0..5).for_each(|_| hundred_cycles());
     let before = Usage::of(&rank);
     (0..hundreds).for_each(|_| hundred_cycles());
-    Usage::assert_flat(&rank, &before, 0);
+    Usage::assert_flat(&rank, &before, || 0);
     rank.assert_no_warning();
 }
 

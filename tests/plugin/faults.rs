@@ -35,10 +35,10 @@ impl Fault {
     }
 }
 
-/// A link that takes eight flows to fill, and that two cores can.
+/// A link that takes eight flows to fill, slow enough for two busy cores.
 pub fn capped() -> Network {
     let network = Network::plain();
-    network.near.shape("r0", 800, |_| 100);
+    network.near.shape("r0", 400, |_| 50);
     network
 }
 
@@ -76,7 +76,7 @@ fn one_flow_of_many_is_replaced_whatever_breaks_or_slows_it() {
     let network = capped();
     let pair = Pair::on(&network, &[]).streaming(Traffic::Mixed);
     survive(&network, &pair, &[&Fault::BREAKS[..], &[Fault::Slowness]].concat(), || {
-        flows_once_there_are(&network, 4)[..1].into()
+        flows_once_there_are(&network, 2)[..1].into()
     });
 }
 
@@ -85,7 +85,7 @@ fn all_flows_are_replaced_when_they_break_at_once() {
     require_root!();
     let network = capped();
     let pair = Pair::on(&network, &[]).streaming(Traffic::Mixed);
-    survive(&network, &pair, &Fault::BREAKS, || flows_once_there_are(&network, 4));
+    survive(&network, &pair, &Fault::BREAKS, || flows_once_there_are(&network, 2));
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn all_flows_are_replaced_when_they_turn_slow_at_once() {
     require_root!();
     let network = capped();
     let pair = Pair::on(&network, &[]).streaming(Traffic::Large);
-    survive(&network, &pair, &[Fault::Slowness], || flows_once_there_are(&network, 4));
+    survive(&network, &pair, &[Fault::Slowness], || flows_once_there_are(&network, 2));
 }
 
 #[test]

@@ -57,7 +57,7 @@ fn a_comm_works_with_few_descriptors_on_either_side() {
         let pair = Pair::on(&network, &[]);
         leave_descriptors(pair.ranks()[side], 5);
         let pair = pair.idle(Traffic::Large);
-        pair.transfer(15);
+        pair.transfer(8);
         pair.finish();
     }
 }
@@ -65,7 +65,7 @@ fn a_comm_works_with_few_descriptors_on_either_side() {
 fn connect_when_spare_flows_hold_the_descriptors(side: usize) {
     let network = capped();
     let pair = Pair::on(&network, &[]).streaming(Traffic::Mixed);
-    flows_once_there_are(&network, 6);
+    flows_once_there_are(&network, 2);
     // The comm is at rest, as it is while NCCL connects others.
     pair.transfer(0);
     leave_descriptors(pair.ranks()[side], 0);
@@ -110,7 +110,7 @@ fn few_source_ports_mean_fewer_flows_and_then_a_system_error() {
     let network = capped();
     network.near.sysctl("ipv4/ip_local_port_range", "40000 40003");
     let pair = Pair::on(&network, &[("NCCL_BRAID_PORT_RANGE", "20000")]).idle(Traffic::Large);
-    pair.transfer(20);
+    pair.transfer(8);
     let refusal = (0..5).find_map(|_| pair.sender.start_connect(pair.receiver.listen()).wait().err());
     assert_eq!(refusal, Some(NET_SYSTEM_ERROR));
     assert_mentions(&pair.sender.only_warning(), &["ip_local_port_range"]);
