@@ -15,6 +15,9 @@ use super::launcher::Seat;
 pub use super::wire::Member;
 use super::wire::{self, HEARTBEAT, Hello, ToHub, ToRank};
 
+/// Ranks that sleep at a barrier often wake on the same core, which spoils the short measurement
+/// that follows. An answer that takes longer than this is waiting for a slow rank.
+const SPIN_LIMIT: Duration = Duration::from_millis(5);
 const REDIAL_DELAY: Duration = Duration::from_millis(20);
 /// One dead address of a name must not use up the time of the others.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -123,6 +126,13 @@ impl Team {
     fn ask(&self, message: &ToHub) -> Result<ToRank> {
         // If the hub is gone, the watching thread knows why.
         let _ = say(&self.to_hub, message);
+        let asked = Instant::now();
+        while asked.elapsed() < SPIN_LIMIT {
+            if let Ok(answer) = self.inbox.try_recv() {
+                return Ok(answer);
+            }
+            thread::yield_now();
+        }
         Ok(self.inbox.recv()?)
     }
 }
