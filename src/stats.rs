@@ -2,7 +2,8 @@
 //!
 //! Each second the plugin rewrites an anonymous file named [`FILE_NAME`], which a reader finds in
 //! `/proc/PID/fd`. It opens no port and vanishes with the process. A reader may meet a rewrite, so
-//! it accepts a text only when two reads in a row agree.
+//! it accepts a text only when two reads in a row agree. The last line repeats the time of the
+//! text's start, which shows a rewrite that was paused halfway.
 //!
 //! A line is a kind and then `key=value` words. Readers skip kinds and keys that they do not
 //! know, so a release may add both.
@@ -20,7 +21,7 @@ const LAST_LINE: &str = "end";
 macro_rules! record {
     ($(#[$about:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $kind:ty,)* }) => {
         $(#[$about])*
-        #[derive(Clone, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name {
             $($(#[$doc])* pub $field: $kind,)*
         }
@@ -70,6 +71,8 @@ record! {
     /// The open comms, at this moment.
     Gauges {
         comms: u64,
+        /// All of them, listed or not.
+        flows: u64,
         pending: u64,
         /// The longest that any has had requests pending and completed none.
         stalled_s: u64,
@@ -121,14 +124,24 @@ pub struct Snapshot {
     pub peers: Vec<Peer>,
 }
 
+// A reader sums what other processes wrote, which may be anything.
 impl std::ops::AddAssign<&Self> for Counters {
     fn add_assign(&mut self, other: &Self) {
-        self.messages += other.messages;
-        self.bytes += other.bytes;
-        self.resent_bytes += other.resent_bytes;
-        self.replacements += other.replacements;
-        self.network_wait_us += other.network_wait_us;
-        self.peer_wait_us += other.peer_wait_us;
+        self.messages = self.messages.saturating_add(other.messages);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.resent_bytes = self.resent_bytes.saturating_add(other.resent_bytes);
+        self.replacements = self.replacements.saturating_add(other.replacements);
+        self.network_wait_us = self.network_wait_us.saturating_add(other.network_wait_us);
+        self.peer_wait_us = self.peer_wait_us.saturating_add(other.peer_wait_us);
+    }
+}
+
+impl std::ops::AddAssign<&Self> for Gauges {
+    fn add_assign(&mut self, other: &Self) {
+        self.comms = self.comms.saturating_add(other.comms);
+        self.flows = self.flows.saturating_add(other.flows);
+        self.pending = self.pending.saturating_add(other.pending);
+        self.stalled_s = self.stalled_s.max(other.stalled_s);
     }
 }
 
@@ -146,7 +159,7 @@ impl Display for Snapshot {
                 flow.write(f)?;
             }
         }
-        writeln!(f, "\n{LAST_LINE}")
+        writeln!(f, "\n{LAST_LINE} uptime_ms={}", self.process.uptime_ms)
     }
 }
 
@@ -162,7 +175,10 @@ impl FromStr for Snapshot {
         for line in lines {
             let words = line.split(' ').filter_map(|word| word.split_once('=')).collect();
             match (line.split(' ').next(), snapshot.peers.last_mut()) {
-                (Some(LAST_LINE), _) => return Ok(snapshot),
+                (Some(LAST_LINE), _) if Process::read(&words).uptime_ms == snapshot.process.uptime_ms => {
+                    return Ok(snapshot);
+                }
+                (Some(LAST_LINE), _) => break,
                 (Some("process"), _) => snapshot.process = Process::read(&words),
                 (Some("flow"), Some(peer)) => peer.flows.push(Flow::read(&words)),
                 (Some("peer"), _) => snapshot.peers.push(Peer {
@@ -174,7 +190,7 @@ impl FromStr for Snapshot {
                 _ => {}
             }
         }
-        Err("the counters are cut short")
+        Err("the counters are cut short, or half rewritten")
     }
 }
 
@@ -195,5 +211,13 @@ mod tests {
         let text = snapshot.to_string();
         assert_eq!(text.replace("\nflow", " new=1\nrail a=b\nflow").parse(), Ok(snapshot));
         assert!(text[..text.len() - 4].parse::<Snapshot>().is_err());
+    }
+
+    #[test]
+    fn half_a_rewrite_is_refused() {
+        let at = |uptime_ms| Snapshot { process: Process { uptime_ms, ..Process::default() }, peers: vec![] };
+        let (old, new) = (at(1000).to_string(), at(2000).to_string());
+        let middle = old.rfind(LAST_LINE).unwrap();
+        assert!([&new[..middle], &old[middle..]].concat().parse::<Snapshot>().is_err());
     }
 }

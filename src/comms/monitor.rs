@@ -15,7 +15,7 @@ use crate::io::clock;
 use crate::io::descriptor::Descriptor;
 use crate::io::link::Link;
 use crate::protocol::{Role, Time};
-use crate::stats::{Counters, FILE_NAME, Flow, Peer, PeerKey, Process, Snapshot};
+use crate::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Process, Snapshot};
 use crate::{VERSION, log};
 
 /// A stall is logged after this long, well before frameworks' watchdogs, and then at each doubling.
@@ -31,14 +31,15 @@ const DEPARTED_PEERS_KEPT: usize = 4096;
 #[derive(Clone, Copy)]
 struct Watch {
     done: u64,
+    pending: u64,
     since: Time,
     report_after: Duration,
 }
 
 pub(super) struct Monitor {
     file: Option<Descriptor<File>>,
-    /// Counters of the comms that have ended, by the words of their peer's key.
-    ended: BTreeMap<[String; 4], Counters>,
+    /// Counters of the comms that have ended, by peer.
+    ended: BTreeMap<PeerKey, Counters>,
     watches: HashMap<u64, Watch>,
 }
 
@@ -83,7 +84,7 @@ impl Monitor {
                 .link
                 .inspect(|it| (it.done(), it.posted() - it.done(), it.tally(now), it.failure()));
             let Some((done, pending @ 1.., tally, None)) = seen else { continue };
-            let fresh = Watch { done, since: now, report_after: FIRST_STALL_REPORT };
+            let fresh = Watch { done, pending, since: now, report_after: FIRST_STALL_REPORT };
             let mut watch =
                 before.get(&connection.serial).copied().filter(|watch| watch.done == done).unwrap_or(fresh);
             let stalled = now - watch.since;
@@ -96,7 +97,7 @@ impl Monitor {
                     "{who} has stalled: {pending} request(s) have waited {seconds} s for {culprit}"
                 ));
             }
-            self.watches.insert(connection.serial, watch);
+            self.watches.insert(connection.serial, Watch { pending, ..watch });
         }
         if !lifecycle::is_exiting() {
             stalls.iter().take(STALLS_NAMED).for_each(|stall| log::info(stall));
@@ -110,17 +111,18 @@ impl Monitor {
     }
 
     fn peers(&mut self, connections: &[Arc<Connection>], now: Time) -> Vec<Peer> {
-        let mut peers: BTreeMap<[String; 4], Peer> = BTreeMap::new();
+        let mut peers: BTreeMap<PeerKey, Peer> = BTreeMap::new();
         let mut listed = 0;
         for connection in connections.iter().filter(|_| self.file.is_some()) {
             let (peer, link) = (peers.entry(key(connection)).or_default(), &connection.link);
             peer.counters += &counters(link);
-            peer.gauges.comms += 1;
-            if let Some(watch) = self.watches.get(&connection.serial) {
-                peer.gauges.pending +=
-                    link.inspect(|endpoint| endpoint.posted() - endpoint.done()).unwrap_or(0);
-                peer.gauges.stalled_s = peer.gauges.stalled_s.max((now - watch.since).as_secs());
-            }
+            let watch = self.watches.get(&connection.serial);
+            peer.gauges += &Gauges {
+                comms: 1,
+                flows: link.inspect(|endpoint| endpoint.flows().count() as u64).unwrap_or(0),
+                pending: watch.map_or(0, |watch| watch.pending),
+                stalled_s: watch.map_or(0, |watch| (now - watch.since).as_secs()),
+            };
             // Every peer gets at least one comm's flows, and so a round trip.
             for (flow, round_trip) in
                 (listed < FLOWS_LISTED || peer.flows.is_empty()).then(|| link.flows()).into_iter().flatten()
@@ -144,18 +146,19 @@ impl Monitor {
         for (key, counters) in &self.ended {
             peers.entry(key.clone()).or_default().counters += counters;
         }
-        let named = |([host, address, interface, direction], peer): ([String; 4], Peer)| Peer {
-            key: PeerKey { host, address, interface, direction },
-            ..peer
-        };
-        peers.into_iter().map(named).collect()
+        peers.into_iter().map(|(key, peer)| Peer { key, ..peer }).collect()
     }
 }
 
-fn key(connection: &Connection) -> [String; 4] {
+fn key(connection: &Connection) -> PeerKey {
     let direction = if connection.link.role == Role::Sender { "send" } else { "receive" };
     let peer = &connection.peer;
-    [peer.host.clone(), peer.addresses[0].to_string(), connection.terms.device.clone(), direction.into()]
+    PeerKey {
+        host: peer.host.clone(),
+        address: peer.addresses[0].to_string(),
+        interface: connection.terms.device.clone(),
+        direction: direction.into(),
+    }
 }
 
 pub(super) fn counters(link: &Link) -> Counters {
