@@ -1,8 +1,10 @@
 //! The `braid` command. Each subcommand has its module; this file only dispatches.
 
+mod check;
 mod compare;
 mod job;
 mod launch;
+mod observe;
 mod perf;
 mod plugin;
 mod scale;
@@ -20,6 +22,12 @@ enum Command {
     Run(launch::RunArgs),
     /// Print those variables, for `eval "$(braid env)"`
     Env(launch::EnvArgs),
+    /// Tell whether NCCL will use Braid here, and what would slow it
+    Check(check::Args),
+    /// Show the peers of the jobs on this host, the slowest first
+    Top(observe::top::Args),
+    /// Print the counters of the jobs on this host for Prometheus, or write or serve them
+    Metrics(observe::metrics::Args),
     /// Run nccl-tests' benchmarks or a recommender's training step through a plugin, with no GPU
     Perf(perf::Args),
     /// Compare Braid with NCCL's Socket transport, in fresh runs or from saved nccl-tests logs
@@ -29,16 +37,23 @@ enum Command {
     /// One rank of a benchmark that another `braid` process supervises
     #[command(hide = true)]
     Rank(perf::rank::Args),
+    /// A step of `braid check` that runs a library's code
+    #[command(hide = true)]
+    Probe(check::probe::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => launch::run(args),
         Command::Env(args) => launch::env(args),
+        Command::Check(args) => check::run(args),
+        Command::Top(args) => observe::top::run(args),
+        Command::Metrics(args) => observe::metrics::run(args),
         Command::Perf(args) => perf::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Scale(args) => scale::run(args),
         Command::Rank(args) => perf::rank::run(args),
+        Command::Probe(args) => check::probe::run(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("braid: {error:#}");

@@ -61,6 +61,10 @@ impl Variables {
         self.0.entry(name.into()).or_insert(Variable { name: name.into(), raw: raw.into(), source });
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Variable> {
+        self.0.values()
+    }
+
     pub fn get(&self, name: &str) -> Option<&Variable> {
         self.0.get(name).filter(|variable| !variable.value().is_empty())
     }

@@ -1,0 +1,122 @@
+//! Which library NCCL would load: in this environment as it is, and under `braid run`.
+
+use std::path::{Path, PathBuf};
+
+use super::Finding;
+use super::probe::{self, Identity};
+use crate::launch::variables::Variables;
+use crate::launch::{NET, NET_PLUGIN, TRANSPORT, library};
+
+const DEFAULT_NAME: &str = "libnccl-net.so";
+const USE_RUN: &str = "start the job with `braid run -- COMMAND`, or after `eval \"$(braid env)\"`";
+
+/// Returns a Braid library that loads, if there is one.
+pub fn examine(given: Option<&Path>, variables: &Variables) -> (Option<PathBuf>, Vec<Finding>) {
+    let mut findings = Vec::new();
+    let mut failures = Vec::new();
+    let found: Vec<_> = names(variables).iter().filter_map(|names| resolve(names, &mut failures)).collect();
+    let ambient = found.iter().find(|plugin| plugin.transport == TRANSPORT);
+
+    let mut installed = None;
+    match library::find(given) {
+        Ok(path) => match probe::identify(path.as_os_str()) {
+            Ok(Identity { transport, oldest_abi, newest_abi, .. }) if transport == TRANSPORT => {
+                findings.push(Finding::ok(format!("{} loads, with ABI {oldest_abi} to {newest_abi}", path.display())));
+                installed = Some(path);
+            }
+            Ok(other) => findings.push(Finding::fault(
+                format!("{} is the plugin {:?}, not Braid", path.display(), other.transport),
+                "give --plugin the path of libnccl-net-braid.so",
+            )),
+            Err(error) => findings.push(Finding::fault(
+                format!("{} does not load: {error:#}", path.display()),
+                "install the package for this architecture again; a build from source needs the glibc it was built on",
+            )),
+        },
+        Err(_) if given.is_none() && ambient.is_some() => {
+            findings.push(Finding::note("no plugin is installed with this command, so `braid run` needs --plugin"));
+        }
+        Err(error) => findings.push(Finding::fault(format!("{error:#}"), "install a package, or pass --plugin PATH")),
+    }
+
+    findings.push(verdict(variables, &found, &failures));
+    let ambient = ambient.map(|plugin| PathBuf::from(&plugin.path));
+    if let (Some(ambient), Some(installed)) = (&ambient, &installed)
+        && std::fs::read(ambient).ok() != std::fs::read(installed).ok()
+    {
+        findings.push(Finding::warning(
+            format!("{} is another build than {}", ambient.display(), installed.display()),
+            format!("remove the one that you do not want, or {USE_RUN}"),
+        ));
+    }
+    (installed.or(ambient), findings)
+}
+
+/// For each plugin that NCCL looks for, the names that it gives the loader in turn.
+fn names(variables: &Variables) -> Vec<Vec<String>> {
+    let Some(list) = variables.get(NET_PLUGIN) else { return vec![vec![DEFAULT_NAME.into()]] };
+    let entries =
+        list.raw.split(',').filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case("none"));
+    let spellings =
+        |entry: &str| match entry.contains('/') || entry.starts_with("lib") && entry.ends_with(".so") {
+            true => vec![entry.into()],
+            false => vec![entry.into(), format!("libnccl-net-{entry}.so")],
+        };
+    entries.map(spellings).collect()
+}
+
+fn resolve(names: &[String], failures: &mut Vec<String>) -> Option<Identity> {
+    let mut last = None;
+    for name in names {
+        match probe::identify(name.as_ref()) {
+            Ok(plugin) => return Some(plugin),
+            Err(error) => last = Some(format!("{error:#}")),
+        }
+    }
+    failures.extend(last);
+    None
+}
+
+fn verdict(variables: &Variables, found: &[Identity], failures: &[String]) -> Finding {
+    if let Some(switch) = variables.off_switch() {
+        return match variables.get(NET).filter(|_| variables.demands_braid()) {
+            Some(net) => Finding::fault(
+                format!("NCCL will fail: {net} demands Braid, but {switch} switches it off"),
+                "unset one of them",
+            ),
+            None => Finding::warning(
+                format!("Braid is switched off by {switch}"),
+                format!("unset {}", switch.name),
+            ),
+        };
+    }
+    let wanted = variables.get(NET);
+    let usable =
+        |plugin: &&Identity| wanted.is_none_or(|net| net.raw.eq_ignore_ascii_case(&plugin.transport));
+    let has_braid = found.iter().any(|plugin| plugin.transport == TRANSPORT);
+    let reason = match (found.iter().find(usable), wanted) {
+        (Some(plugin), _) if plugin.transport == TRANSPORT => {
+            let by_path = variables.get(NET_PLUGIN).is_some_and(|name| name.raw.contains(['/', '.']));
+            let which = if by_path { "NCCL 2.21 or later" } else { "NCCL" };
+            return Finding::ok(format!("{which} will use {} in this environment", plugin.path.display()));
+        }
+        (Some(other), _) => format!("it will use {:?}, from {}", other.transport, other.path.display()),
+        (None, Some(net)) if has_braid => {
+            format!("{NET}={:?} ({}) names another transport", net.raw, net.source)
+        }
+        _ => match variables.get(NET_PLUGIN) {
+            Some(name) if failures.is_empty() => format!("{name} does not name it"),
+            Some(name) => format!("{name} leads to {}", failures.join("; ")),
+            None => {
+                format!("{NET_PLUGIN} is not set, and {DEFAULT_NAME} is not Braid or not on the library path")
+            }
+        },
+    };
+    let names_braid =
+        variables.value(NET_PLUGIN).is_some_and(|name| name.to_lowercase().contains(library::SUFFIX));
+    if variables.demands_braid() || names_braid {
+        Finding::fault(format!("NCCL will not use Braid in this environment: {reason}"), USE_RUN)
+    } else {
+        Finding::note(format!("NCCL will use Braid here only under `braid run`: {reason}"))
+    }
+}

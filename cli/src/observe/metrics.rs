@@ -1,0 +1,90 @@
+//! `braid metrics`: Prometheus text, printed, written to a file or served.
+
+use std::fs::Permissions;
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::exposition::{self, Limits};
+use super::{Selection, processes, server};
+
+/// The collector that reads the file runs as a user of its own.
+const WORLD_READABLE: u32 = 0o644;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Replace this file atomically, for node_exporter's textfile collector
+    #[arg(long, value_name = "FILE")]
+    textfile: Option<PathBuf>,
+    /// Rewrite the file this often, until interrupted
+    #[arg(long, value_name = "SECONDS", requires = "textfile", conflicts_with = "listen", value_parser = super::interval)]
+    interval: Option<Duration>,
+    /// Serve /metrics at HOST:PORT. PORT alone is on loopback, and :PORT on every IPv4 address
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "textfile", value_parser = address)]
+    listen: Option<String>,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    let text = text.trim().trim_start_matches("http://").trim_end_matches("/metrics").trim_end_matches('/');
+    let (host, port) = text.rsplit_once(':').unwrap_or(("127.0.0.1", text));
+    let port: u16 = port.parse().map_err(|_| "expected PORT, :PORT or HOST:PORT, with a port up to 65535")?;
+    Ok(format!("{}:{port}", if host.is_empty() { "0.0.0.0" } else { host }))
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let collect = || Ok(exposition::render(&processes::scan(&args.selection.pids)?, args.limits));
+    if let Some(address) = &args.listen {
+        let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        eprintln!("braid: serving http://{}/metrics", listener.local_addr()?);
+        server::serve(&listener, &collect);
+    } else if let Some(path) = &args.textfile {
+        let write = || replace(path, &collect()?).with_context(|| format!("cannot write {}", path.display()));
+        write()?;
+        while let Some(interval) = args.interval {
+            std::thread::sleep(interval);
+            // A disk that is full for a while should not end the monitoring for good.
+            write().unwrap_or_else(|error| eprintln!("braid: {error:#}"));
+        }
+    } else {
+        super::print(&collect()?)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn replace(path: &Path, text: &str) -> Result<()> {
+    // A rename would put a file in the place of a link, or of a device such as /dev/stdout.
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    ensure!(path.symlink_metadata().map_or(true, |about| about.is_file()), "it is not a regular file");
+    let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
+    draft.as_file().set_permissions(Permissions::from_mode(WORLD_READABLE))?;
+    draft.write_all(text.as_bytes())?;
+    draft.persist(path)?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_typed() {
+        for (typed, meant) in [
+            ("9400", "127.0.0.1:9400"),
+            (":9400", "0.0.0.0:9400"),
+            ("[::1]:9400", "[::1]:9400"),
+            (" http://localhost:9400/metrics", "localhost:9400"),
+        ] {
+            assert_eq!(address(typed).as_deref(), Ok(meant));
+        }
+        assert!(["", "localhost", "127.0.0.1", ":65536"].iter().all(|typed| address(typed).is_err()));
+    }
+}

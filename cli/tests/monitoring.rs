@@ -1,0 +1,286 @@
+//! `braid top` and `braid metrics`, on real jobs and on made-up counters, with a real Prometheus.
+
+mod common;
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::{Child, Command, Stdio};
+
+use common::{Running, braid, command, needs, plugin_library, run, signal, start, wait_until};
+use nccl_net_braid::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Snapshot};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+
+/// Two ranks that all-reduce over loopback until they are dropped, or for minutes at the most.
+struct Job {
+    _launcher: Running,
+    pids: Vec<i32>,
+    log: tempfile::NamedTempFile,
+}
+
+impl Job {
+    fn start(variables: &[(&str, &str)]) -> Self {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let script = r#"exec "$0" perf all_reduce -b 256K -e 256K -n 1000000 --plugin "$1" 2> "$2""#;
+        let mut perf = command("sh", "-c");
+        perf.args([script, common::BRAID]).arg(plugin_library()).arg(log.path());
+        let mut launcher = start(perf.env("NCCL_SOCKET_IFNAME", "lo").envs(variables.to_vec()));
+        Self { pids: launcher.rank_pids(), _launcher: launcher, log }
+    }
+
+    fn selection(&self) -> String {
+        format!("--pid {},{}", self.pids[0], self.pids[1])
+    }
+
+    /// The sum of the first rank's series of this name.
+    fn sum(&self, name: &str) -> f64 {
+        values(&metrics(&format!("--pid {}", self.pids[0])), &format!("{name}{{")).iter().sum()
+    }
+}
+
+/// A process of ours that ends with the test.
+struct Helper(Child);
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Starts a process that holds `text` as its counters, and returns the flag that selects it.
+fn publish(text: &str) -> (Helper, String) {
+    let mut file = File::from(memfd_create(FILE_NAME, MFdFlags::MFD_CLOEXEC).unwrap());
+    file.write_all(text.as_bytes()).unwrap();
+    let child = command("sleep", "120").env("RANK", "12").stdin(file).spawn().unwrap();
+    let selection = format!("--pid {}", child.id());
+    (Helper(child), selection)
+}
+
+fn peer(host: &str, port: usize) -> Peer {
+    Peer {
+        key: PeerKey {
+            host: host.into(),
+            address: format!("[::1]:{port}"),
+            interface: "lo".into(),
+            direction: "send".into(),
+        },
+        counters: Counters { bytes: 1000, network_wait_us: 1_500_000, ..Counters::default() },
+        gauges: Gauges { comms: 1, flows: 1, ..Gauges::default() },
+        flows: vec![Flow { comm: port as u64, rate: port as u64, round_trip_us: 250, ..Flow::default() }],
+    }
+}
+
+fn snapshot(peers: impl IntoIterator<Item = Peer>) -> String {
+    Snapshot { peers: peers.into_iter().collect(), ..Snapshot::default() }.to_string()
+}
+
+const AWKWARD_HOST: &str = "a\"},x=\"\\n\u{1b}[2J";
+
+fn metrics(flags: &str) -> String {
+    run(&mut braid(&format!("metrics {flags}"))).passed().out
+}
+
+fn values(text: &str, start: &str) -> Vec<f64> {
+    let lines = text.lines().filter(|line| line.starts_with(start));
+    lines.map(|line| line.rsplit_once(' ').unwrap().1.parse().unwrap()).collect()
+}
+
+fn has(program: &str) -> Option<()> {
+    needs(program, command(program, "--version").output().ok().map(drop))
+}
+
+/// Starts a server on a port of the kernel's choosing, which it names in its log after `marker`.
+fn listen(command: &mut Command, marker: &str) -> (Helper, String) {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let helper = Helper(command.stdout(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap());
+    let mut port = None;
+    wait_until("the server listens", || {
+        let text = fs::read_to_string(&log).unwrap();
+        port = text.split_once(marker).and_then(|(_, rest)| Some(rest.split_once(['/', '\n'])?.0.to_owned()));
+        port.is_some()
+    });
+    (helper, format!("127.0.0.1:{}", port.unwrap()))
+}
+
+fn exporter(flags: &str) -> (Helper, String) {
+    listen(&mut braid(&format!("metrics --listen 0 {flags}")), "http://127.0.0.1:")
+}
+
+fn request(address: &str, line: &str) -> String {
+    let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+    stream.write_all(format!("{line} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+    stream.read_to_string(&mut response).unwrap();
+    response
+}
+
+#[test]
+fn a_running_job_is_seen_and_a_stopped_rank_is_blamed() {
+    let job = Job::start(&[]);
+    wait_until("bytes are counted", || job.sum("braid_peer_bytes_total") > 0.0);
+    // Two channels, each way.
+    assert_eq!(job.sum("braid_peer_comms"), 4.0);
+    let top = |flags: &str| run(&mut braid(&format!("top {} {flags}", job.selection()))).passed().out;
+    let view = top("--flows");
+    assert!(view.starts_with("2 process(es)") && view.contains("  flow "), "{view}");
+    let rows = view.lines().filter(|line| line.contains("127.0.0.1:"));
+    let rates: Vec<f64> = rows.map(|row| row.split_whitespace().nth(8).unwrap().parse().unwrap()).collect();
+    assert!(rates.len() == 4 && rates.iter().all(|&rate| rate > 0.0), "{view}");
+
+    signal(job.pids[1], Signal::SIGSTOP);
+    wait_until("the stall shows", || job.sum("braid_peer_stalled_seconds") >= 2.0);
+    let view = top("");
+    let rows: Vec<_> = view.lines().skip(2).map(str::trim).collect();
+    assert!(rows[0].starts_with(&job.pids[1].to_string()) && rows[0].contains("frozen"), "{view}");
+    assert!(rows[2].starts_with(&job.pids[0].to_string()) && rows[2].contains("stalled"), "{view}");
+    signal(job.pids[1], Signal::SIGCONT);
+    wait_until("the stall clears", || job.sum("braid_peer_stalled_seconds") == 0.0);
+}
+
+#[test]
+fn a_job_can_keep_its_counters_to_itself() {
+    let job = Job::start(&[("NCCL_BRAID_STATS", "off")]);
+    let view = run(&mut braid(&format!("top -d 1s {}", job.selection()))).passed().out;
+    assert!(view.starts_with("No process") && view.contains("NCCL_BRAID_STATS"), "{view}");
+    assert_eq!(values(&metrics(&job.selection()), "braid_processes "), [0.0]);
+}
+
+#[test]
+#[ignore = "a stall is logged only after 30 s"]
+fn the_log_says_whom_a_stalled_comm_waits_for() {
+    let job = Job::start(&[("NCCL_DEBUG", "INFO")]);
+    wait_until("bytes are counted", || job.sum("braid_peer_bytes_total") > 0.0);
+    signal(job.pids[1], Signal::SIGSTOP);
+    let stall = || {
+        fs::read_to_string(&job.log)
+            .unwrap()
+            .lines()
+            .find(|line| line.contains("has stalled"))
+            .map(String::from)
+    };
+    wait_until("the stall is logged", || stall().is_some());
+    signal(job.pids[1], Signal::SIGCONT);
+    let line = stall().unwrap();
+    println!("{line}");
+    let whom = format!(" {} (127.0.0.1:", nccl_net_braid::host::name());
+    assert!(
+        line.contains(&format!("[{}]", job.pids[0])) && line.contains(&whom) && line.contains("waited 3"),
+        "{line}"
+    );
+}
+
+#[test]
+fn series_are_bounded_and_their_sum_is_kept() {
+    let hosts = (1..=3000).map(|port| peer(&format!("host{}", port / 3), port));
+    let (_holder, selection) = publish(&snapshot(hosts));
+    let text = metrics(&selection);
+    let bytes = values(&text, "braid_peer_bytes_total{");
+    assert_eq!((bytes.len(), bytes.iter().sum()), (257, 3e6));
+    assert!(text.contains(r#"rank="12",peer="host1",address="::1",interface="lo",direction="send"} 4.5"#));
+    assert!(text.contains(r#"peer="(others)""#) && !text.contains("braid_flow_"));
+
+    let text = metrics(&format!("{selection} --max-peers 0 --max-flows 2"));
+    assert_eq!(values(&text, "braid_peer_bytes_total{"), [3e6]);
+    assert_eq!(values(&text, "braid_flow_bytes_per_second{"), [1.0, 2.0]);
+}
+
+#[test]
+fn damaged_counters_spoil_nothing_else() {
+    let mut huge = peer(&format!("{AWKWARD_HOST}{}", "x".repeat(5000)), 1);
+    huge.counters.bytes = u64::MAX;
+    let sound = snapshot([huge.clone(), huge]);
+    let holders = [&sound, &sound[..sound.len() / 2], "braid-stats 2\nend\n", ""].map(publish);
+    let selection = holders.each_ref().map(|(_, selection)| selection.as_str()).join(" ");
+    let text = metrics(&selection);
+    assert_eq!(values(&text, "braid_processes"), [1.0, 0.0, 2.0]);
+    assert_eq!(values(&text, "braid_peer_bytes_total{"), [u64::MAX as f64]);
+    let view = run(&mut braid(&format!("top -d 1 {selection}"))).passed().out;
+    assert!(view.contains("2 process(es) publish counters that") && !view.contains('\x1b'), "{view}");
+    assert!(text.lines().chain(view.lines()).all(|line| line.len() < 300));
+}
+
+#[test]
+fn a_textfile_is_replaced_whole() {
+    let (folder, (_holder, selection)) = (TempDir::new().unwrap(), publish(&snapshot([peer("a", 1)])));
+    let path = folder.path().join("braid.prom");
+    fs::write(&path, "old").unwrap();
+    let reader = File::open(&path).unwrap();
+    let write = |flags: &str| start(braid(&format!("metrics {selection} {flags}")).current_dir(&folder));
+    write("--textfile braid.prom").finish().passed();
+    assert_eq!(std::io::read_to_string(reader).unwrap(), "old");
+    assert_eq!(values(&fs::read_to_string(&path).unwrap(), "braid_peer_bytes_total{"), [1000.0]);
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o644);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+
+    write("--textfile absent/braid.prom").finish().failed_with("cannot write absent/braid.prom");
+    write("--textfile .").finish().failed_with("not a regular file");
+    write("--textfile braid.prom --interval 0").finish().failed_with("1 to 3600 seconds");
+
+    let _repeating = write("--textfile braid.prom --interval 1");
+    for _ in 0..2 {
+        let last = File::open(&path).unwrap();
+        wait_until("the file is replaced", || last.metadata().unwrap().nlink() == 0);
+    }
+}
+
+#[test]
+fn the_server_outlasts_silent_and_confused_clients() {
+    let (_holder, selection) = publish(&snapshot([peer("a", 1)]));
+    let (_server, address) = exporter(&selection);
+    let _silent: Vec<_> = (0..10).map(|_| TcpStream::connect(&address).unwrap()).collect();
+    for (line, status) in [("GET /", "404"), ("POST /metrics", "405"), ("\x16\x03\x01", "400")] {
+        assert!(request(&address, line).starts_with(&format!("HTTP/1.1 {status}")), "{line}");
+    }
+    assert!(request(&address, "HEAD /metrics").ends_with("\r\n\r\n"));
+    assert_eq!(values(&request(&address, "GET /metrics?a=b"), "braid_peer_bytes_total{"), [1000.0]);
+    run(&mut braid(&format!("metrics --listen {address}"))).failed_with("cannot listen on");
+}
+
+#[test]
+fn promtool_accepts_the_text_and_the_manual_s_rules() {
+    let Some(()) = has("promtool") else { return };
+    let (folder, (_holder, selection)) =
+        (TempDir::new().unwrap(), publish(&snapshot([peer(AWKWARD_HOST, 1)])));
+    let page = include_str!("../../docs/monitoring.md");
+    let rules = page
+        .split("```")
+        .find_map(|block| block.strip_prefix("yaml\n").filter(|it| it.starts_with("groups")));
+    fs::write(folder.path().join("rules"), rules.unwrap()).unwrap();
+    fs::write(folder.path().join("text"), metrics(&format!("{selection} --max-flows 9"))).unwrap();
+    let script = "promtool check metrics < text && promtool check rules rules";
+    run(command("sh", "-c").arg(script).current_dir(&folder)).passed();
+}
+
+#[test]
+fn prometheus_scrapes_a_job_and_reads_labels_back_unchanged() {
+    let Some(()) = has("prometheus") else { return };
+    let (job, (_holder, made_up)) = (Job::start(&[]), publish(&snapshot([peer(AWKWARD_HOST, 1)])));
+    let (_exporter, target) = exporter(&format!("{} {made_up} --max-flows 4", job.selection()));
+    let folder = TempDir::new().unwrap();
+    let scrape =
+        format!("{{job_name: braid, scrape_interval: 1s, static_configs: [{{targets: ['{target}']}}]}}");
+    fs::write(folder.path().join("config"), format!("scrape_configs: [{scrape}]")).unwrap();
+    let mut server = command("prometheus", "--config.file=config --storage.tsdb.path=data");
+    server.arg("--web.listen-address=127.0.0.1:0").current_dir(&folder);
+    let (_prometheus, address) = listen(&mut server, "\"Listening on\" address=127.0.0.1:");
+
+    let series = |query: &str| {
+        let escaped: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
+        let response = request(&address, &format!("GET /api/v1/query?query={escaped}"));
+        // It answers in plain text until it is ready.
+        let answer: serde_json::Value =
+            serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap_or_default();
+        answer["data"]["result"].as_array().cloned().unwrap_or_default()
+    };
+    wait_until("both ranks have a rate each way", || {
+        series("rate(braid_peer_bytes_total[1m]) > 0").len() == 4
+    });
+    assert!(series("resets(braid_peer_late_wait_seconds_total[1m]) > 0").is_empty());
+    assert_eq!(
+        series("braid_peer_bytes_total{rank='12'}")[0]["metric"]["peer"],
+        AWKWARD_HOST.replace('\x1b', "?")
+    );
+}
