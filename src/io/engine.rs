@@ -15,12 +15,15 @@ use super::link::{Link, Outlet};
 use super::meter::Meter;
 use super::socket::Socket;
 use super::zerocopy::Policy;
-use crate::protocol::{Batch, Part, ReadPlan, STAGING_BYTES, Time};
+use crate::protocol::{Batch, EAGER_MAX, Part, ReadPlan, Region, STAGING_BYTES, Time};
 
 /// Flows served in one turn; the others come first in the next.
 const EVENTS: usize = 64;
 /// Reads of one flow in a turn: a header and its payload, twice. More would starve the caller.
 const READ_ROUNDS: usize = 4;
+
+/// An acknowledgement waits for a lull at most this long, well within what a sender allows.
+const LONGEST_DEFERRAL: Duration = Duration::from_micros(200);
 
 static PADDING: [u8; Part::<Buffer>::MAX_PADDING] = [0; _];
 
@@ -34,6 +37,9 @@ pub(super) struct Engine {
     reads: Vec<Job>,
     read_again: Vec<Job>,
     writes: Vec<Job>,
+    /// Acknowledgements that wait for a lull, or for the next, to which they would add nothing.
+    deferred: Vec<Job>,
+    deferred_since: Option<Time>,
     expired: Vec<(Arc<Link>, Time)>,
     /// The group in progress. Its sockets stay open even if their flows are closed meanwhile.
     transfers: Vec<Transfer>,
@@ -54,6 +60,8 @@ impl Engine {
             reads: Vec::new(),
             read_again: Vec::new(),
             writes: Vec::new(),
+            deferred: Vec::new(),
+            deferred_since: None,
             expired: Vec::new(),
             transfers: Vec::new(),
             reading: Vec::new(),
@@ -65,12 +73,18 @@ impl Engine {
 
     /// With `block`, first sleeps until there is an event. Returns the time at its end.
     pub fn turn(&mut self, lane: &Lane, block: bool) -> Time {
-        let events = lane.poller.wait(&mut self.events, block);
+        let events = lane.poller.wait(&mut self.events, block && self.deferred.is_empty());
         if block {
             lane.resume();
         }
         let start = clock::now();
-        if events.is_empty() && !lane.is_due(start) {
+        if !self.deferred.is_empty()
+            && (events.is_empty() || start >= *self.deferred_since.get_or_insert(start) + LONGEST_DEFERRAL)
+        {
+            self.deferred_since = None;
+            self.writes.append(&mut self.deferred);
+        }
+        if events.is_empty() && self.writes.is_empty() && !lane.is_due(start) {
             return self.account(lane, start, start);
         }
         for event in events {
@@ -81,7 +95,10 @@ impl Engine {
                 self.zero_copy.reap(socket.raw());
             }
             if event.events().contains(EpollFlags::EPOLLOUT) {
-                link.handle_writable(flow, Outlet { lane, writes: &mut self.writes });
+                link.handle_writable(
+                    flow,
+                    Outlet { lane, writes: &mut self.writes, deferred: &mut self.deferred },
+                );
             }
             if event.events() != EpollFlags::EPOLLOUT {
                 self.reads.push((link, flow));
@@ -101,17 +118,28 @@ impl Engine {
         if lane.is_due(start) {
             lane.take_due(start, &mut self.writes, &mut self.expired);
             while let Some((link, at)) = self.expired.pop() {
-                link.handle_timer(at, Outlet { lane, writes: &mut self.writes });
+                link.handle_timer(
+                    at,
+                    Outlet { lane, writes: &mut self.writes, deferred: &mut self.deferred },
+                );
             }
         }
         self.flush(lane, start);
         self.account(lane, start, clock::now())
     }
 
+    /// Writes what was deferred, for a thread that will not be back soon.
+    pub fn finish(&mut self, lane: &Lane) {
+        while !self.deferred.is_empty() {
+            self.writes.append(&mut self.deferred);
+            self.flush(lane, clock::now());
+        }
+    }
+
     /// Runs `change`, and makes the writes that it leads to. Returns the time at the end.
     pub fn act(&mut self, lane: &Lane, change: impl FnOnce(Outlet, Time)) -> Time {
         let start = clock::now();
-        change(Outlet { lane, writes: &mut self.writes }, start);
+        change(Outlet { lane, writes: &mut self.writes, deferred: &mut self.deferred }, start);
         if self.writes.is_empty() {
             return start;
         }
@@ -157,7 +185,14 @@ impl Engine {
         let results = self.transfers.iter().zip(self.staging.chunks(STAGING_BYTES));
         for (((link, flow), _socket, plan), (transfer, staging)) in self.reading.drain(..).zip(results) {
             let outcome = transfer.outcome.unwrap_or(Err(libc::EAGAIN));
-            link.finish_read(flow, plan, outcome, staging, now, Outlet { lane, writes: &mut self.writes });
+            link.finish_read(
+                flow,
+                plan,
+                outcome,
+                staging,
+                now,
+                Outlet { lane, writes: &mut self.writes, deferred: &mut self.deferred },
+            );
             if outcome == Ok(transfer.size()) {
                 self.read_again.push((link, flow));
             }
@@ -175,8 +210,9 @@ impl Engine {
             for (link, flow) in self.writes.drain(..group) {
                 let batch = &mut self.batches[self.writing.len()];
                 if let Some(socket) = link.plan_write(flow, batch) {
-                    let zero_copy_from = self.zero_copy.threshold(now).filter(|_| socket.allows_zero_copy());
-                    self.transfers.push(write_transfer(&socket, batch, zero_copy_from));
+                    let zero_copy =
+                        |size| self.zero_copy.verb(size, now).filter(|_| socket.allows_zero_copy());
+                    self.transfers.push(write_transfer(&socket, batch, zero_copy));
                     self.writing.push(((link, flow), socket));
                 }
             }
@@ -186,7 +222,14 @@ impl Engine {
             for (((link, flow), _socket), (transfer, batch)) in self.writing.drain(..).zip(results) {
                 let outcome = transfer.outcome.unwrap_or(Err(libc::EAGAIN));
                 let full = outcome != Ok(transfer.size());
-                link.finish_write(flow, batch, outcome, full, now, Outlet { lane, writes: &mut self.writes });
+                link.finish_write(
+                    flow,
+                    batch,
+                    outcome,
+                    full,
+                    now,
+                    Outlet { lane, writes: &mut self.writes, deferred: &mut self.deferred },
+                );
             }
         }
     }
@@ -202,14 +245,22 @@ impl Engine {
 
 /// The kernel reads a zero-copy write long after the call, so such a write holds a payload alone:
 /// a header's memory is reused at once.
-fn write_transfer(socket: &Socket, batch: &Batch<Buffer>, zero_copy_from: Option<usize>) -> Transfer {
-    let goes_alone = |part: &Part<Buffer>| {
-        matches!(part, Part::Payload { .. }) && zero_copy_from.is_some_and(|smallest| part.size() >= smallest)
+fn write_transfer(
+    socket: &Socket,
+    batch: &Batch<Buffer>,
+    zero_copy: impl Fn(usize) -> Option<Verb>,
+) -> Transfer {
+    let goes_alone = |(at, part): (usize, &Part<Buffer>)| match part {
+        // An eager message is done, and its buffer reused, before the receiver has it.
+        Part::Payload { region, bytes, .. } if region.size() > EAGER_MAX => {
+            Some((at, zero_copy(bytes.len())?))
+        }
+        _ => None,
     };
-    let (verb, count) = match batch.parts().iter().position(goes_alone) {
+    let (verb, count) = match batch.parts().iter().enumerate().find_map(goes_alone) {
         None => (Verb::Write, batch.parts().len()),
-        Some(0) => (Verb::WriteZeroCopy, 1),
-        Some(before) => (Verb::WriteMore, before),
+        Some((0, verb)) => (verb, 1),
+        Some((before, _)) => (Verb::WriteMore, before),
     };
     let mut transfer = Transfer::new(socket.raw(), verb);
     for part in &batch.parts()[..count] {

@@ -71,6 +71,7 @@ fn round(reactor: &Reactor, household: &impl Household, lanes: &mut Vec<Arc<Lane
             return false;
         };
         engine.turn(lane, false);
+        engine.finish(lane);
         wake_at = wake_at.min(lane.park());
         true
     });

@@ -19,6 +19,7 @@ mod engine;
 mod lane;
 mod meter;
 mod poller;
+mod splice;
 mod thread;
 mod uring;
 mod workers;

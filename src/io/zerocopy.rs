@@ -11,6 +11,7 @@ use std::time::Duration;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg};
 
 use super::clock::{self, SharedTime};
+use super::driver::Verb;
 use crate::config::{Settings, ZeroCopy};
 use crate::protocol::Time;
 
@@ -27,31 +28,35 @@ const CONTROL_WORDS: usize = 16;
 pub(super) struct Policy {
     mode: ZeroCopy,
     smallest: usize,
-    resume_at: SharedTime,
+    /// Until then the kernel is taken to copy what is sent with `MSG_ZEROCOPY` or `SEND_ZC`.
+    copies_until: SharedTime,
+    refuses_until: SharedTime,
 }
 
 impl Policy {
     pub fn new(settings: &Settings) -> Self {
-        Self { mode: settings.zero_copy, smallest: settings.zero_copy_min, resume_at: SharedTime::default() }
+        let (copies_until, refuses_until) = Default::default();
+        Self { mode: settings.zero_copy, smallest: settings.zero_copy_min, copies_until, refuses_until }
     }
 
     pub fn is_enabled(&self) -> bool {
         self.mode != ZeroCopy::Off
     }
 
-    /// The smallest payload to send without copying, unless none should be.
-    pub fn threshold(&self, now: Time) -> Option<usize> {
-        (self.is_enabled() && now >= self.resume_at.get()).then_some(self.smallest)
+    /// How to send a payload of `size` bytes without copying it, if it should be.
+    pub fn verb(&self, size: usize, now: Time) -> Option<Verb> {
+        let verb = if now < self.copies_until.get() { Verb::Splice } else { Verb::WriteZeroCopy };
+        (self.is_enabled() && size >= self.smallest && now >= self.refuses_until.get()).then_some(verb)
     }
 
     pub fn handle_copied(&self) {
         if self.mode == ZeroCopy::Auto {
-            self.resume_at.set(clock::now() + RETRY_AFTER_COPY);
+            self.copies_until.set(clock::now() + RETRY_AFTER_COPY);
         }
     }
 
     pub fn handle_refused(&self) {
-        self.resume_at.set(self.resume_at.get().max(clock::now() + RETRY_AFTER_REFUSAL));
+        self.refuses_until.set(clock::now() + RETRY_AFTER_REFUSAL);
     }
 
     /// Empties a socket's queue of `MSG_ZEROCOPY` notifications.
@@ -87,13 +92,16 @@ mod tests {
     #[test]
     fn only_auto_backs_off_when_the_kernel_copies() {
         let [auto, on, off] = [ZeroCopy::Auto, ZeroCopy::On, ZeroCopy::Off].map(policy);
-        let start = clock::now();
-        assert_eq!((auto.threshold(start), off.threshold(start)), (Some(64 << 10), None));
+        let verbs = |size, now| [&auto, &on, &off].map(|policy| policy.verb(size, now));
+        let (size, start) = (64 << 10, clock::now());
+        assert_eq!(verbs(size - 1, start), [None; 3]);
+        assert_eq!(verbs(size, start), [Some(Verb::WriteZeroCopy), Some(Verb::WriteZeroCopy), None]);
         auto.handle_copied();
         on.handle_copied();
-        assert_eq!((auto.threshold(start), on.threshold(start)), (None, Some(64 << 10)));
-        assert!(auto.threshold(clock::now() + RETRY_AFTER_COPY).is_some());
+        assert_eq!(verbs(size, start), [Some(Verb::Splice), Some(Verb::WriteZeroCopy), None]);
+        assert_eq!(auto.verb(size, clock::now() + RETRY_AFTER_COPY), Some(Verb::WriteZeroCopy));
+        auto.handle_refused();
         on.handle_refused();
-        assert_eq!(on.threshold(start), None);
+        assert_eq!(verbs(size, start), [None; 3]);
     }
 }

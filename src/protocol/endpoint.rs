@@ -223,6 +223,15 @@ impl<R: Region> Endpoint<R> {
         self.flows.get(id).map_or(0, |flow| flow.outbox.unwritten() as usize)
     }
 
+    /// Whether all that a flow has to write is an acknowledgement that the sender can do without
+    /// for a moment. The caller has receives pending, so it will be back to write it.
+    pub fn can_wait(&self, id: FlowId) -> bool {
+        match (&self.side, self.flows.get(id)) {
+            (Side::Receiver(receiver), Some(flow)) => flow.control.is_empty() && receiver.ack_can_wait(flow),
+            _ => false,
+        }
+    }
+
     /// Notes that a full socket has room again, or that a dial has ended.
     pub fn handle_writable(&mut self, id: FlowId) {
         if let Some(flow) = self.flows.get_mut(id) {
@@ -514,6 +523,11 @@ impl<R: Region> Endpoint<R> {
             self.flows.close(id, Some(id) == flushed);
         }
         (self.life, self.deadline) = (Life::Over, None);
+    }
+
+    /// Payload that a sender's flows have carried, counted chunk by chunk.
+    pub fn carried(&self) -> u64 {
+        if let Side::Sender(sender) = &self.side { sender.carried() } else { 0 }
     }
 
     pub fn tally(&self, now: Time) -> Tally {

@@ -42,6 +42,8 @@ pub const STAGING_BYTES: usize = EAGER_MAX + 2 * frame::HEADER_BYTES;
 
 /// Size of the sender's replay ring and of the receiver's stash, which mirrors it.
 const EAGER_RING: usize = 4 * EAGER_MAX;
+/// Copying this many bytes costs more than a system call, or a slice, of their own.
+const WORTH_A_CALL: usize = 16 << 10;
 /// How many messages a sender may run ahead of the receives that it knows are done.
 const MESSAGE_WINDOW: u64 = 128;
 
@@ -79,4 +81,6 @@ pub trait Host {
     fn cpu_bound(&self) -> bool;
     /// How many more flows the process can afford; negative when it should give some up.
     fn spare_flows(&self) -> isize;
+    /// The sum of [`Endpoint::carried`] over all of the process's comms, past and present.
+    fn process_bytes(&self) -> u64;
 }

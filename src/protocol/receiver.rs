@@ -10,12 +10,15 @@ use super::frame::{Ack, Chunk, Frame, HEADER_BYTES, Oversize};
 use super::tally::{Tally, Wait};
 use super::{
     EAGER_MAX, EAGER_RING, Failure, FlowId, MAX_REQUESTS, MESSAGE_WINDOW, ReadPlan, Region, STAGING_BYTES,
+    WORTH_A_CALL,
 };
 
 /// While the sender holds this much unused credit, more can wait for the next acknowledgement.
 const AMPLE_CREDIT: u64 = 2;
 /// Beside a message this large a packet of credit costs nothing, and waiting could cost a round trip.
 const PROMPT_CREDIT_FROM: u32 = 256 << 10;
+/// A busy receiver confirms this many messages at a time: half of what a ring keeps in flight.
+const MESSAGES_PER_ACK: u64 = 2;
 /// The sender hears of freed stash well before it can run out.
 const REPORT_FREED_BYTES: usize = EAGER_RING / 4;
 const REPORT_FREED_MESSAGES: u64 = MESSAGE_WINDOW / 2;
@@ -28,6 +31,8 @@ pub(super) struct Inbox {
     pub consumed: u64,
     pub discarded: u64,
     pub ack_due: bool,
+    /// The sender has asked outright, and is timing the answer.
+    probed: bool,
     /// The last chunk was large, so the next is best read straight into its buffer.
     bulk: bool,
 }
@@ -73,6 +78,8 @@ pub(super) struct Receiver<R> {
     credit_needed: u64,
     /// What the last acknowledgement gave as `posted`.
     advertised: u64,
+    /// And as `received`.
+    reported: u64,
     freed_bytes: usize,
     /// The flow on which the sender was last heard, which is the likeliest to work.
     latest_flow: Option<FlowId>,
@@ -93,6 +100,7 @@ impl<R: Region> Receiver<R> {
             latest_size: 0,
             credit_needed: 0,
             advertised: 0,
+            reported: 0,
             freed_bytes: 0,
             latest_flow: None,
             stopped: false,
@@ -162,7 +170,7 @@ impl<R: Region> Receiver<R> {
         flow.inbox.consumed += HEADER_BYTES as u64;
         flow.inbox.current = Some((frame, frame.payload()));
         if let Frame::Data(chunk) = frame {
-            flow.inbox.bulk = !chunk.is_eager();
+            flow.inbox.bulk = !chunk.is_eager() || chunk.len as usize >= WORTH_A_CALL;
             self.admit(&chunk)?;
         }
         self.handle_placed(flow, 0);
@@ -228,7 +236,7 @@ impl<R: Region> Receiver<R> {
                     cells.remove(chunk.offset..chunk.offset + chunk.len);
                 }
             }
-            _ => flow.inbox.ack_due = true,
+            _ => (flow.inbox.ack_due, flow.inbox.probed) = (true, true),
         }
     }
 
@@ -294,12 +302,21 @@ impl<R: Region> Receiver<R> {
         }
     }
 
+    pub fn ack_can_wait(&self, flow: &Flow) -> bool {
+        let starved = self.advertised <= self.started && self.credit_needed > self.advertised;
+        self.done < self.posted
+            && self.received < self.reported + MESSAGES_PER_ACK
+            && !starved
+            && !flow.inbox.probed
+    }
+
     /// Writes the acknowledgement that is due, as late as possible so that it is the newest.
     pub fn prepare_write(&mut self, flow: &mut Flow) {
         if flow.control.len() < 2 * HEADER_BYTES && std::mem::take(&mut flow.inbox.ack_due) {
             let ack = Ack { consumed: flow.inbox.consumed, received: self.received, posted: self.posted };
             flow.control.extend(Frame::Ack(ack).encode());
-            (self.advertised, self.freed_bytes) = (self.posted, 0);
+            (self.advertised, self.reported, self.freed_bytes) = (self.posted, self.received, 0);
+            flow.inbox.probed = false;
         }
     }
 

@@ -27,10 +27,11 @@ const SMALL_STREAK: u32 = 256;
 /// Any thread writes this much itself, sooner than it could wake the flow's worker.
 const WRITE_IN_PASSING: usize = 16 << 10;
 
-/// The lane being turned, and its list of flows to write.
+/// The lane being turned, and its lists of flows to write, now and soon.
 pub(super) struct Outlet<'a> {
     pub lane: &'a Lane,
     pub writes: &'a mut Vec<Job>,
+    pub deferred: &'a mut Vec<Job>,
 }
 
 struct State {
@@ -308,12 +309,19 @@ impl Link {
     /// Changes the state, and then does all that the endpoint asks for.
     fn update(&self, mut outlet: Option<Outlet>, change: impl FnOnce(&mut State)) {
         self.with_state(|state| {
+            let carried = state.endpoint.carried();
             change(state);
+            if state.endpoint.carried() > carried {
+                self.reactor.carried.fetch_add(state.endpoint.carried() - carried, Relaxed);
+            }
             self.apply_actions(state);
             while let Some(flow) = state.endpoint.poll_writable() {
                 let Some(owner) = state.wires.lane(flow) else { continue };
                 match (&mut outlet, self.this.upgrade()) {
-                    (Some(Outlet { lane, writes }), Some(this))
+                    (Some(Outlet { deferred, .. }), Some(this)) if state.endpoint.can_wait(flow) => {
+                        deferred.push((this, flow))
+                    }
+                    (Some(Outlet { lane, writes, .. }), Some(this))
                         if std::ptr::eq(*lane, &**owner)
                             || state.endpoint.unwritten(flow) <= WRITE_IN_PASSING =>
                     {
@@ -360,6 +368,10 @@ impl Host for Surroundings<'_> {
 
     fn cpu_bound(&self) -> bool {
         if self.on_workers { self.link.reactor.pool.is_saturated() } else { self.link.lane().is_saturated() }
+    }
+
+    fn process_bytes(&self) -> u64 {
+        self.link.reactor.carried.load(Relaxed)
     }
 
     fn spare_flows(&self) -> isize {

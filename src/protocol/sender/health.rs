@@ -27,6 +27,8 @@ const KERNEL_TICK: Duration = Duration::from_millis(10);
 const BENCH_LIMIT: Duration = Duration::from_millis(50);
 /// Round trips added to the last two limits, for distant peers.
 const GRACE_ROUND_TRIPS: u32 = 4;
+/// Allows for a network 65,536 times slower than expected.
+const MOST_DOUBLINGS: u32 = 16;
 /// Probes back off to this, which bounds how long a fault hides behind a late peer.
 pub(super) const MAX_PROBE_GAP: Duration = Duration::from_millis(400);
 /// Reviews are no closer than this, to bound their cost.
@@ -43,6 +45,9 @@ pub(super) struct Health {
     vouched: Time,
     /// A flow is late, and awaits the verdict of a probe.
     pub in_doubt: bool,
+    /// Flows given up since a chunk last arrived. Each doubles the time that the next is allowed,
+    /// or on a network slower than expected no chunk would ever get through.
+    fruitless: u32,
 }
 
 pub(super) fn probe(flow: &mut Flow, filler: u32, dirty: &mut FlowSet, now: Time) {
@@ -86,6 +91,9 @@ impl Health {
         let delay = trip.saturating_sub(self.round_trip());
         self.vouched = self.vouched.max(delivery.last.queued_at.saturating_sub(delay));
         flow.outbox.gauge.sample(delivery.bytes, delivery.took);
+        if delivery.useful > 0 {
+            self.fruitless = 0;
+        }
         if !flow.outbox.is_benched() {
             if delivery.last.frame == (Frame::Probe { filler: 0 }) {
                 self.usual_answer = (7 * self.usual_answer + trip.min(2 * self.patience())) / 8;
@@ -131,7 +139,8 @@ impl Health {
                 wake(self.bench_ends(flow, since).max(now + self.patience()));
             }
             let Some((since, bytes)) = flow.outbox.awaited() else { return };
-            let allowance = self.round_trip() + LATE_SLACK + LATE_FACTOR * flow.outbox.gauge.expected(bytes);
+            let expected = flow.outbox.gauge.expected(bytes) * (1 << self.fruitless);
+            let allowance = self.round_trip() + LATE_SLACK + LATE_FACTOR * expected;
             let age = now.saturating_sub(since);
             if age >= self.silence_limit() {
                 flow.silent = self.is_silent(flow, host, now);
@@ -179,6 +188,10 @@ impl Health {
     fn bench_ends(&self, flow: &Flow, since: Time) -> Time {
         let trial = flow.outbox.gauge.expected(chunk_size(flow, false) as u64);
         since + BENCH_LIMIT + GRACE_ROUND_TRIPS * (self.round_trip() + trial)
+    }
+
+    pub fn handle_given_up(&mut self) {
+        self.fruitless = (self.fruitless + 1).min(MOST_DOUBLINGS);
     }
 
     /// Whether a flow should make way for a new one.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::protocol::cells::Cells;
 use crate::protocol::frame::Chunk;
 use crate::protocol::receiver::grow_ring;
-use crate::protocol::{Batch, EAGER_MAX, EAGER_RING, MESSAGE_WINDOW, Part, Region, Tally};
+use crate::protocol::{Batch, EAGER_MAX, EAGER_RING, MESSAGE_WINDOW, Part, Region, Tally, WORTH_A_CALL};
 
 #[derive(Debug)]
 struct Message<R> {
@@ -221,8 +221,9 @@ impl<R: Region> Messages<R> {
     /// nothing, once the receiver has the message: its buffer may then be the caller's again.
     pub fn gather(&mut self, chunk: &Chunk, skip: usize, batch: &mut Batch<R>) -> bool {
         let bytes = chunk.offset as usize + skip..(chunk.offset + chunk.len) as usize;
+        let still_lent = (self.done..self.limit).contains(&chunk.message);
         let Some(message) = self.undelivered(chunk.message) else { return false };
-        if chunk.is_eager() {
+        if chunk.is_eager() && !(still_lent && bytes.len() >= WORTH_A_CALL) {
             batch.push_inline(&self.ring[chunk.ring_at as usize..][bytes]);
         } else {
             message.pins += 1;

@@ -64,6 +64,10 @@ impl<R: Region> Sender<R> {
         self.messages.done
     }
 
+    pub fn carried(&self) -> u64 {
+        self.growth.carried
+    }
+
     pub fn has_undelivered(&self) -> bool {
         self.messages.has_undelivered()
     }
@@ -186,6 +190,7 @@ impl<R: Region> Sender<R> {
         if flows.iter().any(is_active) {
             while let Some(id) = flows.find(|flow| self.health.is_condemned(flow, now)) {
                 tally.replacements += 1;
+                self.health.handle_given_up();
                 self.discard(flows, id);
             }
         }

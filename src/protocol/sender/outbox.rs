@@ -11,6 +11,9 @@ use crate::protocol::{Batch, Part, Region, Time};
 /// A peer paused for hours is probed for hours; only this many probes are remembered.
 const REMEMBERED_PROBES: usize = 16;
 
+/// Smaller chunks are bound by latency, which more flows do not help.
+const BULK_CHUNK: u32 = 1 << 10;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Standing {
     #[default]
@@ -42,7 +45,7 @@ impl Entry {
     }
 
     fn is_awaited_chunk(&self) -> bool {
-        matches!(self.frame, Frame::Data(chunk) if chunk.wants_ack && !self.superseded)
+        matches!(self.frame, Frame::Data(chunk) if chunk.wants_ack && chunk.len >= BULK_CHUNK && !self.superseded)
     }
 }
 

@@ -71,6 +71,8 @@ impl<R: Region> Sender<R> {
                 || self.unasked_chunks >= ACK_EVERY_CHUNKS;
             if chunk.wants_ack {
                 (self.unasked_bytes, self.unasked_chunks) = (0, 0);
+            } else {
+                self.growth.handle_delivered(chunk.len.into());
             }
             tally.resent_bytes += u64::from(resent);
             flow.outbox.push(Frame::Data(chunk), now);

@@ -1,0 +1,85 @@
+//! What the scheduler reaches on modelled links. Time is virtual, so nothing here is timed.
+//! `cargo test --test simulator speed -- --nocapture` prints the figures.
+
+use std::time::Duration;
+
+use crate::caller::Message;
+use crate::world::{Incident, Scenario, World};
+use crate::{MIB, RECEIVER, SENDER, ms, scenario};
+
+struct Figures {
+    gbit: f64,
+    resent: f64,
+    flows: usize,
+}
+
+/// Streams NCCL's ring messages, and measures between `from` and `until`.
+fn measure(mut scenario: Scenario, from: Duration, until: Duration) -> Figures {
+    let bytes = scenario.network.rails.iter().sum::<f64>() / 8.0 * until.as_secs_f64();
+    scenario.script = vec![Message::of(MIB); bytes as usize / MIB + 8];
+    let world = World::new(scenario).run(until);
+    let side = |side| world.ends.iter().skip(side).step_by(2);
+    let messages = side(RECEIVER).flat_map(|end| &end.caller.done_at).filter(|&&at| at > from).count();
+    let tallies = || side(SENDER).map(|end| end.endpoint.tally(until));
+    Figures {
+        gbit: (messages * MIB) as f64 * 8e-9 / (until - from).as_secs_f64(),
+        resent: tallies().map(|it| it.resent_bytes).sum::<u64>() as f64
+            / tallies().map(|it| it.bytes).sum::<u64>() as f64,
+        flows: side(SENDER).map(|end| end.endpoint.flows().count()).max().unwrap(),
+    }
+}
+
+fn capped(link_gbit: f64, flow_gbit: f64, comms: usize) -> Scenario {
+    let mut scenario = Scenario { comms, ..scenario(Vec::new()) };
+    (scenario.network.rails, scenario.network.flow_rate) = (vec![link_gbit * 1e9], flow_gbit * 1e9);
+    scenario
+}
+
+#[test]
+fn a_clean_link_keeps_one_flow() {
+    let figures = measure(capped(10.0, 10.0, 1), ms(100), ms(1000));
+    assert!(figures.gbit > 9.8 && figures.flows == 1, "{} Gbit/s on {} flows", figures.gbit, figures.flows);
+}
+
+#[test]
+fn a_capped_link_is_filled_with_few_resends() {
+    for (slow_one_in, most_resent) in [(None, 0.01), (Some(7), 0.1)] {
+        for comms in [1, 2, 4] {
+            let mut scenario = capped(4.0, 0.25, comms);
+            (scenario.network.slow_one_in, scenario.network.packet) = (slow_one_in, 16 << 10);
+            let Figures { gbit, resent, flows } = measure(scenario, ms(1000), ms(3000));
+            println!(
+                "{comms} comms, slow {slow_one_in:?}: {gbit:.2} of 4 Gbit/s, {flows} flows, {resent:.4} resent"
+            );
+            assert!(gbit > 3.7 && resent < most_resent);
+        }
+    }
+}
+
+#[test]
+fn fast_links_are_filled_despite_stragglers() {
+    // Enough channels for NCCL's 4 MiB on each to cover the round trip and a message's own time.
+    for (link, flow, trip_us, comms) in
+        [(100.0, 10.0, 50, 2), (100.0, 10.0, 500, 4), (400.0, 25.0, 50, 4), (400.0, 25.0, 500, 12)]
+    {
+        let mut scenario = capped(link, flow, comms);
+        (scenario.network.round_trip, scenario.network.slow_one_in) =
+            (Duration::from_micros(trip_us), Some(7));
+        let Figures { gbit, flows, .. } = measure(scenario, ms(300), ms(500));
+        println!(
+            "{link} Gbit/s, {trip_us} us, {comms} channels: {:.1}% on up to {flows} flows each",
+            100.0 * gbit / link
+        );
+        assert!(gbit > 0.9 * link);
+    }
+}
+
+#[test]
+fn unequal_rails_add_up_and_a_lost_one_comes_back() {
+    let mut scenario = capped(2.0, 100.0, 1);
+    scenario.network.rails.push(1e9);
+    assert!(measure(scenario.clone(), ms(200), ms(1200)).gbit > 2.7);
+    scenario.incidents.push((ms(200), Incident::Outage { rail: 0, lasts: ms(3000) }));
+    assert!(measure(scenario.clone(), ms(400), ms(3200)).gbit > 0.9);
+    assert!(measure(scenario, ms(4000), ms(5000)).gbit > 2.7);
+}
