@@ -92,6 +92,7 @@ impl Household for Runtime {
     fn chores(&self, now: Time) -> Option<Time> {
         if now >= self.chores_at.get() {
             self.chores_at.set(now + CHORES_EVERY);
+            self.directory.connections().iter().for_each(|connection| connection.link.economize());
             let ended = self.directory.sweep();
             lock(&self.monitor).update(self, &ended, now);
         }

@@ -9,7 +9,6 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use super::buffer::Buffer;
-use super::splice::Splicer;
 use super::uring::Ring;
 use super::zerocopy::Policy;
 use crate::config::{Io, Settings};
@@ -55,8 +54,6 @@ pub(super) enum Verb {
     WriteMore,
     /// Of exactly one slice.
     WriteZeroCopy,
-    /// Of exactly one slice, through a pipe.
-    Splice,
 }
 
 /// One read or write that does not wait.
@@ -103,7 +100,7 @@ impl Transfer {
     pub fn flags(&self) -> i32 {
         match self.verb {
             Verb::Read => libc::MSG_DONTWAIT,
-            Verb::Write | Verb::WriteZeroCopy | Verb::Splice => libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
+            Verb::Write | Verb::WriteZeroCopy => libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
             Verb::WriteMore => libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE,
         }
     }
@@ -135,13 +132,12 @@ pub(super) fn slice_mut(bytes: &mut [u8]) -> libc::iovec {
 
 pub(super) struct Driver {
     ring: Option<Ring>,
-    splicer: Option<Splicer>,
 }
 
 impl Driver {
     /// Falls back to system calls if a ring cannot be had, as when descriptors have run out.
     pub fn new(kind: Kind) -> Self {
-        Self { ring: (kind == Kind::Uring).then(Ring::new).and_then(Result::ok), splicer: None }
+        Self { ring: (kind == Kind::Uring).then(Ring::new).and_then(Result::ok) }
     }
 
     /// How many transfers are best run together.
@@ -159,52 +155,28 @@ impl Driver {
             self.ring = None;
         }
         for transfer in transfers {
-            if let (Verb::Splice, Some(slice)) = (transfer.verb, transfer.single()) {
-                // SAFETY: by this function's contract.
-                transfer.outcome = unsafe { self.splice(transfer.fd, slice, zero_copy) }.map(Ok);
-            }
             if transfer.outcome.is_none() {
                 // SAFETY: by this function's contract.
                 unsafe { transfer.call() };
             }
             if transfer.verb == Verb::WriteZeroCopy
                 && let Some(Err(
-                    libc::ENOBUFS | libc::ENOMEM | libc::EFAULT | libc::EINVAL | libc::EOPNOTSUPP,
+                    errno @ (libc::ENOBUFS | libc::ENOMEM | libc::EFAULT | libc::EINVAL | libc::EOPNOTSUPP),
                 )) = transfer.outcome
             {
-                zero_copy.handle_refused();
+                zero_copy.handle_refused(errno);
                 transfer.verb = Verb::Write;
                 // SAFETY: by this function's contract.
                 unsafe { transfer.call() };
             }
         }
     }
-
-    /// Returns the bytes sent, or `None` if they must be sent another way.
-    ///
-    /// # Safety
-    /// `slice` must be readable during the call.
-    unsafe fn splice(&mut self, socket: RawFd, slice: libc::iovec, zero_copy: &Policy) -> Option<usize> {
-        let mut splicer = self
-            .splicer
-            .take()
-            .map_or_else(Splicer::new, Ok)
-            .inspect_err(|_| zero_copy.handle_refused())
-            .ok()?;
-        // SAFETY: by this function's contract.
-        let (sent, result) = unsafe { splicer.send(socket, slice) };
-        match result {
-            Ok(()) => self.splicer = Some(splicer),
-            Err(_) => zero_copy.handle_refused(),
-        }
-        (sent > 0 || result.is_ok()).then_some(sent)
-    }
 }
 
 /// How long a driver takes over a few small transfers on a private socket pair. It also proves
 /// that io_uring works, which a seccomp filter or an old kernel may prevent at any step.
 fn time(kind: Kind) -> io::Result<Duration> {
-    let mut driver = Driver { ring: (kind == Kind::Uring).then(Ring::new).transpose()?, splicer: None };
+    let mut driver = Driver { ring: (kind == Kind::Uring).then(Ring::new).transpose()? };
     let policy = Policy::new(&Settings::default());
     let (writer, reader) = UnixStream::pair()?;
     let mut bytes = [0; 64];

@@ -210,9 +210,12 @@ impl Engine {
             for (link, flow) in self.writes.drain(..group) {
                 let batch = &mut self.batches[self.writing.len()];
                 if let Some(socket) = link.plan_write(flow, batch) {
-                    let zero_copy =
-                        |size| self.zero_copy.verb(size, now).filter(|_| socket.allows_zero_copy());
-                    self.transfers.push(write_transfer(&socket, batch, zero_copy));
+                    let zero_copy = self.zero_copy.threshold(now).filter(|_| socket.allows_zero_copy());
+                    let transfer = write_transfer(&socket, batch, zero_copy);
+                    if transfer.verb == Verb::WriteZeroCopy {
+                        self.zero_copy.handle_used(now);
+                    }
+                    self.transfers.push(transfer);
                     self.writing.push(((link, flow), socket));
                 }
             }
@@ -245,22 +248,16 @@ impl Engine {
 
 /// The kernel reads a zero-copy write long after the call, so such a write holds a payload alone:
 /// a header's memory is reused at once.
-fn write_transfer(
-    socket: &Socket,
-    batch: &Batch<Buffer>,
-    zero_copy: impl Fn(usize) -> Option<Verb>,
-) -> Transfer {
-    let goes_alone = |(at, part): (usize, &Part<Buffer>)| match part {
+fn write_transfer(socket: &Socket, batch: &Batch<Buffer>, zero_copy_from: Option<usize>) -> Transfer {
+    let goes_alone = |part: &Part<Buffer>| {
         // An eager message is done, and its buffer reused, before the receiver has it.
-        Part::Payload { region, bytes, .. } if region.size() > EAGER_MAX => {
-            Some((at, zero_copy(bytes.len())?))
-        }
-        _ => None,
+        matches!(part, Part::Payload { region, .. } if region.size() > EAGER_MAX)
+            && zero_copy_from.is_some_and(|smallest| part.size() >= smallest)
     };
-    let (verb, count) = match batch.parts().iter().enumerate().find_map(goes_alone) {
+    let (verb, count) = match batch.parts().iter().position(goes_alone) {
         None => (Verb::Write, batch.parts().len()),
-        Some((0, verb)) => (verb, 1),
-        Some((before, _)) => (Verb::WriteMore, before),
+        Some(0) => (Verb::WriteZeroCopy, 1),
+        Some(before) => (Verb::WriteMore, before),
     };
     let mut transfer = Transfer::new(socket.raw(), verb);
     for part in &batch.parts()[..count] {

@@ -19,7 +19,6 @@ mod engine;
 mod lane;
 mod meter;
 mod poller;
-mod splice;
 mod thread;
 mod uring;
 mod workers;

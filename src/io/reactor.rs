@@ -1,7 +1,7 @@
 //! What all of a process's links share: lanes, workers and the budget of flows.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -37,11 +37,9 @@ pub(crate) struct Reactor {
     /// The lanes of NCCL's threads.
     lanes: Mutex<Vec<(libc::pthread_t, Weak<Lane>)>>,
     pub(super) pool: Pool,
-    zero_copy: Arc<Policy>,
+    pub(super) zero_copy: Arc<Policy>,
     /// Flows beyond the first of each link.
     pub(super) spare_in_use: AtomicUsize,
-    /// Payload that all links have sent.
-    pub(super) carried: AtomicU64,
     spare_budget: usize,
     shortage_until: SharedTime,
 }
@@ -61,7 +59,7 @@ impl Reactor {
             pool: Pool::new(seats),
             zero_copy,
             spare_in_use: AtomicUsize::new(0),
-            carried: AtomicU64::new(0),
+
             spare_budget: (host::descriptor_limit() / DESCRIPTOR_SHARE).min(MOST_SPARE_FLOWS) as usize,
             shortage_until: SharedTime::default(),
         }))

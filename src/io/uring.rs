@@ -35,16 +35,14 @@ impl Ring {
         Ok(Self { ring, has_zero_copy: probe.is_supported(opcode::SendZc::CODE) })
     }
 
-    /// Runs at most [`WIDTH`](Self::WIDTH) transfers, leaving out splices. After an error the ring must be dropped
+    /// Runs at most [`WIDTH`](Self::WIDTH) transfers. After an error the ring must be dropped
     /// unused; the transfers without an outcome were never started.
     ///
     /// # Safety
     /// Every slice must be valid for its verb during the call.
     pub unsafe fn run(&mut self, transfers: &mut [Transfer], zero_copy: &Policy) -> io::Result<()> {
         let mut awaited = 0;
-        for (index, transfer) in
-            transfers.iter_mut().enumerate().filter(|(_, transfer)| transfer.verb != Verb::Splice)
-        {
+        for (index, transfer) in transfers.iter_mut().enumerate() {
             let entry = entry(transfer, self.has_zero_copy).user_data(index as u64);
             // SAFETY: this function returns only when no entry that the kernel took is running.
             awaited += usize::from(unsafe { self.ring.submission().push(&entry) }.is_ok());

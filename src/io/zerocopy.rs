@@ -6,19 +6,22 @@
 
 use std::io::IoSliceMut;
 use std::os::fd::RawFd;
+use std::sync::Once;
 use std::time::Duration;
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg};
 
 use super::clock::{self, SharedTime};
-use super::driver::Verb;
 use crate::config::{Settings, ZeroCopy};
+use crate::log;
 use crate::protocol::Time;
 
 /// A deferred copy costs more than a plain one, so `auto` tries again only this rarely.
 const RETRY_AFTER_COPY: Duration = Duration::from_secs(60);
 /// Pinning fails while too much is pinned, which passes, or for memory that never can be.
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(1);
+/// A flow whose packets are stuck for this long has been replaced and reset.
+const HELD_FOR: Duration = Duration::from_secs(1);
 const ORIGIN_ZEROCOPY: u8 = 5;
 const CODE_COPIED: u8 = 1;
 /// Holds one extended error and its address.
@@ -28,35 +31,57 @@ const CONTROL_WORDS: usize = 16;
 pub(super) struct Policy {
     mode: ZeroCopy,
     smallest: usize,
-    /// Until then the kernel is taken to copy what is sent with `MSG_ZEROCOPY` or `SEND_ZC`.
-    copies_until: SharedTime,
-    refuses_until: SharedTime,
+    resume_at: SharedTime,
+    used_until: SharedTime,
+    told_of_copy: Once,
+    told_of_refusal: Once,
 }
 
 impl Policy {
     pub fn new(settings: &Settings) -> Self {
-        let (copies_until, refuses_until) = Default::default();
-        Self { mode: settings.zero_copy, smallest: settings.zero_copy_min, copies_until, refuses_until }
+        Self {
+            mode: settings.zero_copy,
+            smallest: settings.zero_copy_min,
+            resume_at: SharedTime::default(),
+            used_until: SharedTime::default(),
+            told_of_copy: Once::new(),
+            told_of_refusal: Once::new(),
+        }
     }
 
     pub fn is_enabled(&self) -> bool {
         self.mode != ZeroCopy::Off
     }
 
-    /// How to send a payload of `size` bytes without copying it, if it should be.
-    pub fn verb(&self, size: usize, now: Time) -> Option<Verb> {
-        let verb = if now < self.copies_until.get() { Verb::Splice } else { Verb::WriteZeroCopy };
-        (self.is_enabled() && size >= self.smallest && now >= self.refuses_until.get()).then_some(verb)
+    /// The smallest payload to send without copying, unless none should be.
+    pub fn threshold(&self, now: Time) -> Option<usize> {
+        (self.is_enabled() && now >= self.resume_at.get()).then_some(self.smallest)
     }
 
-    pub fn handle_copied(&self) {
-        if self.mode == ZeroCopy::Auto {
-            self.copies_until.set(clock::now() + RETRY_AFTER_COPY);
+    pub fn handle_used(&self, now: Time) {
+        // Seldom written, since every worker reads it.
+        if now + HELD_FOR > self.used_until.get() {
+            self.used_until.set(now + 2 * HELD_FOR);
         }
     }
 
-    pub fn handle_refused(&self) {
-        self.refuses_until.set(clock::now() + RETRY_AFTER_REFUSAL);
+    /// Whether the kernel may hold packets that point into a caller's buffer.
+    pub fn may_be_in_use(&self, now: Time) -> bool {
+        now < self.used_until.get()
+    }
+
+    pub fn handle_copied(&self) {
+        self.told_of_copy.call_once(|| log::info("zero-copy sends are copied by the kernel on this path"));
+        if self.mode == ZeroCopy::Auto {
+            self.resume_at.set(clock::now() + RETRY_AFTER_COPY);
+        }
+    }
+
+    pub fn handle_refused(&self, errno: i32) {
+        let cause = std::io::Error::from_raw_os_error(errno);
+        self.told_of_refusal
+            .call_once(|| log::info(&format!("a zero-copy send was refused ({cause}), and copied")));
+        self.resume_at.set(self.resume_at.get().max(clock::now() + RETRY_AFTER_REFUSAL));
     }
 
     /// Empties a socket's queue of `MSG_ZEROCOPY` notifications.
@@ -92,16 +117,13 @@ mod tests {
     #[test]
     fn only_auto_backs_off_when_the_kernel_copies() {
         let [auto, on, off] = [ZeroCopy::Auto, ZeroCopy::On, ZeroCopy::Off].map(policy);
-        let verbs = |size, now| [&auto, &on, &off].map(|policy| policy.verb(size, now));
-        let (size, start) = (64 << 10, clock::now());
-        assert_eq!(verbs(size - 1, start), [None; 3]);
-        assert_eq!(verbs(size, start), [Some(Verb::WriteZeroCopy), Some(Verb::WriteZeroCopy), None]);
+        let start = clock::now();
+        assert_eq!((auto.threshold(start), off.threshold(start)), (Some(64 << 10), None));
         auto.handle_copied();
         on.handle_copied();
-        assert_eq!(verbs(size, start), [Some(Verb::Splice), Some(Verb::WriteZeroCopy), None]);
-        assert_eq!(auto.verb(size, clock::now() + RETRY_AFTER_COPY), Some(Verb::WriteZeroCopy));
-        auto.handle_refused();
-        on.handle_refused();
-        assert_eq!(verbs(size, start), [None; 3]);
+        assert_eq!((auto.threshold(start), on.threshold(start)), (None, Some(64 << 10)));
+        assert!(auto.threshold(clock::now() + RETRY_AFTER_COPY).is_some());
+        on.handle_refused(libc::ENOBUFS);
+        assert_eq!(on.threshold(start), None);
     }
 }

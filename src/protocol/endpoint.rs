@@ -15,6 +15,8 @@ use super::{Batch, Failure, FlowId, FlowReport, Host, ReadPlan, Region, Role, Ta
 /// A closed comm that owes nothing but its farewell gives up on the answer after this long,
 /// which outlasts any outage that the default timeout would ride out.
 const FAREWELL_LIMIT: Duration = Duration::from_secs(120);
+/// A sender replaces a flow for silence no sooner than this.
+const QUIET_AFTER: Duration = Duration::from_millis(50);
 /// Room for the acknowledgements that can gather between two polls.
 const ACK_STAGING: usize = 64 * HEADER_BYTES;
 
@@ -182,14 +184,34 @@ impl<R: Region> Endpoint<R> {
             return None;
         }
         if self.flows.is_full() {
-            let stalest = self.flows.iter().min_by_key(|flow| flow.heard)?.id;
-            self.handle_loss(stalest, Loss::Broken, now);
+            self.drop_stalest(Time::MAX, now);
         }
         let rail = rail % self.dialer.rails();
         let id = self.flows.add(rail, Stage::Open, &Welcome::Admitted { queue }.encode(), now);
         self.opened(rail, None, now);
         self.settle(Ok(()), now);
         Some(id)
+    }
+
+    /// For want of descriptors, trades a flow that has gone quiet for a new one. Returns whether
+    /// there is room.
+    pub fn make_room(&mut self, now: Time) -> bool {
+        self.flows.is_stranded() || self.drop_stalest(now.saturating_sub(QUIET_AFTER), now)
+    }
+
+    /// For want of descriptors, closes half of a receiver's flows. A sender sheds its own.
+    pub fn shed(&mut self, now: Time) {
+        if matches!(self.side, Side::Receiver(_)) {
+            for _ in 0..self.flows.iter().count() / 2 {
+                self.drop_stalest(Time::MAX, now);
+            }
+        }
+    }
+
+    fn drop_stalest(&mut self, unheard_since: Time, now: Time) -> bool {
+        let stalest =
+            self.flows.iter().filter(|flow| flow.heard <= unheard_since).min_by_key(|flow| flow.heard);
+        stalest.map(|flow| flow.id).inspect(|&id| self.handle_loss(id, Loss::Broken, now)).is_some()
     }
 
     /// Notes that a flow could not be dialled, or that reading from it has ended.
@@ -523,11 +545,6 @@ impl<R: Region> Endpoint<R> {
             self.flows.close(id, Some(id) == flushed);
         }
         (self.life, self.deadline) = (Life::Over, None);
-    }
-
-    /// Payload that a sender's flows have carried, counted chunk by chunk.
-    pub fn carried(&self) -> u64 {
-        if let Side::Sender(sender) = &self.side { sender.carried() } else { 0 }
     }
 
     pub fn tally(&self, now: Time) -> Tally {

@@ -81,6 +81,4 @@ pub trait Host {
     fn cpu_bound(&self) -> bool;
     /// How many more flows the process can afford; negative when it should give some up.
     fn spare_flows(&self) -> isize;
-    /// The sum of [`Endpoint::carried`] over all of the process's comms, past and present.
-    fn process_bytes(&self) -> u64;
 }

@@ -63,7 +63,6 @@ struct Kernel<'a> {
     held: &'a [usize],
     connections: &'a [Connection],
     side: usize,
-    process_bytes: u64,
     now: Time,
 }
 
@@ -71,10 +70,6 @@ impl Host for Kernel<'_> {
     fn silence(&self, flow: FlowId) -> Option<Duration> {
         let mut held = self.held.iter().map(|&index| &self.connections[index]);
         held.find(|it| it.sockets[self.side].flow == Some(flow))?.silence(self.side, self.now)
-    }
-
-    fn process_bytes(&self) -> u64 {
-        self.process_bytes
     }
 
     fn cpu_bound(&self) -> bool {
@@ -99,11 +94,10 @@ impl World {
         }
         for _ in 0..1_000_000 {
             let mut moved = self.serve_sockets(end);
-            let process_bytes = self.ends.iter().map(|end| end.endpoint.carried()).sum();
             let End { endpoint, caller, started, connections, .. } = &mut self.ends[end];
             if !moved && endpoint.poll_timeout().is_some_and(|at| at <= now) {
                 endpoint.handle_timeout(
-                    &Kernel { held: connections, connections: &self.connections, side, process_bytes, now },
+                    &Kernel { held: connections, connections: &self.connections, side, now },
                     now,
                 );
                 moved = true;

@@ -27,6 +27,9 @@ const SMALL_STREAK: u32 = 256;
 /// Any thread writes this much itself, sooner than it could wake the flow's worker.
 const WRITE_IN_PASSING: usize = 16 << 10;
 
+/// Longer than a packet waits in a host's queues, and short beside the rest of an abort.
+const ZERO_COPY_DRAIN: Duration = Duration::from_millis(10);
+
 /// The lane being turned, and its lists of flows to write, now and soon.
 pub(super) struct Outlet<'a> {
     pub lane: &'a Lane,
@@ -123,7 +126,20 @@ impl Link {
 
     /// Starts the farewell, and returns once nothing can touch the buffer of a pending request.
     pub fn close(&self) {
-        self.update(None, |state| state.endpoint.close(clock::now()));
+        let mut abandons_sends = false;
+        self.update(None, |State { endpoint, .. }| {
+            abandons_sends = self.role == Role::Sender && endpoint.done() < endpoint.posted();
+            endpoint.close(clock::now());
+        });
+        // A reset drops what the socket holds, but not packets that have left it and still point
+        // into the buffer. They are harmless once the peer has closed, and soon gone if it has not.
+        if abandons_sends && self.reactor.zero_copy.may_be_in_use(clock::now()) {
+            let deadline = clock::now() + ZERO_COPY_DRAIN;
+            while self.inspect(Endpoint::is_over) == Some(false) && clock::now() < deadline {
+                self.progress();
+                std::thread::yield_now();
+            }
+        }
         // At most one system call away, on another thread, and that call does not wait.
         while self.inspect(Endpoint::lends_buffers) == Some(true) {
             std::thread::yield_now();
@@ -135,12 +151,23 @@ impl Link {
         let queue = socket.receive_queue();
         let mut socket = Some(socket);
         self.update(None, |state| {
+            if self.reactor.is_short() && !state.endpoint.make_room(clock::now()) {
+                // Closed without an answer, so that the peer backs off and keeps what it has.
+                return socket = None;
+            }
             let Some(flow) = state.endpoint.handle_accepted(rail, queue, clock::now()) else { return };
             // A flow that was evicted to make room must give up its slot first.
             self.apply_actions(state);
             self.attach(state, flow, rail % self.routes.len(), socket.take().ok_or(Loss::Broken));
         });
         socket
+    }
+
+    /// Gives up spare flows if the process is short of descriptors.
+    pub fn economize(&self) {
+        if self.reactor.is_short() {
+            self.update(None, |state| state.endpoint.shed(clock::now()));
+        }
     }
 
     /// The open flows, each with TCP's round trip.
@@ -309,11 +336,7 @@ impl Link {
     /// Changes the state, and then does all that the endpoint asks for.
     fn update(&self, mut outlet: Option<Outlet>, change: impl FnOnce(&mut State)) {
         self.with_state(|state| {
-            let carried = state.endpoint.carried();
             change(state);
-            if state.endpoint.carried() > carried {
-                self.reactor.carried.fetch_add(state.endpoint.carried() - carried, Relaxed);
-            }
             self.apply_actions(state);
             while let Some(flow) = state.endpoint.poll_writable() {
                 let Some(owner) = state.wires.lane(flow) else { continue };
@@ -368,10 +391,6 @@ impl Host for Surroundings<'_> {
 
     fn cpu_bound(&self) -> bool {
         if self.on_workers { self.link.reactor.pool.is_saturated() } else { self.link.lane().is_saturated() }
-    }
-
-    fn process_bytes(&self) -> u64 {
-        self.link.reactor.carried.load(Relaxed)
     }
 
     fn spare_flows(&self) -> isize {

@@ -6,11 +6,14 @@ use std::time::Duration;
 const FIRST_GUESS: f64 = 125e6;
 /// Fewer bytes than this measure latency rather than rate.
 const MIN_SAMPLE_BYTES: u64 = 8 << 10;
-/// The weight that history keeps at each sample: about five chunks of memory.
-const MEMORY: f64 = 0.8;
-/// For planning, an estimate is held within this factor of the typical flow's, since a few
-/// samples are noisy and a flow that is really much slower gets benched.
-const TRUSTED_SPREAD: f64 = 2.0;
+/// The weight that history keeps at each sample: about ten chunks of memory, which outlasts
+/// the burst that a shaper grants a rested flow.
+const MEMORY: f64 = 0.9;
+/// For planning, a flow within this factor of the typical one is typical: a few samples are noisy,
+/// and favouring the lucky flows would wear out their bursts while the others sat idle.
+const NOISE_FACTOR: f64 = 1.5;
+/// And none is planned this many times slower, since one that is much slower gets benched.
+const WIDEST_SPREAD: f64 = 2.0;
 /// A sample this many times below the typical rate is slow.
 const SLOW_FACTOR: f64 = 4.0;
 /// One slow sample may be the receiver's hiccup; this many in a row are the flow's fault.
@@ -45,17 +48,21 @@ impl Gauge {
 
     /// How long `bytes` should take at worst, on a flow that is well.
     pub fn expected(&self, bytes: u64) -> Duration {
-        Duration::from_secs_f64(bytes as f64 / self.planned.min(self.typical).max(1.0))
+        Duration::from_secs_f64(bytes as f64 / self.planned.max(1.0))
     }
 
     pub fn set_typical(&mut self, typical: f64) {
         self.typical = typical;
         self.planned =
-            self.measured().unwrap_or(typical).clamp(typical / TRUSTED_SPREAD, typical * TRUSTED_SPREAD);
+            (self.measured().unwrap_or(typical) * NOISE_FACTOR).clamp(typical / WIDEST_SPREAD, typical);
     }
 
     pub fn sample(&mut self, bytes: u64, took: Duration) {
         if bytes >= MIN_SAMPLE_BYTES {
+            if self.seconds == 0.0 {
+                // A first sample is weighed against the other flows', lest it be only a burst.
+                (self.bytes, self.seconds) = (bytes as f64, bytes as f64 / self.typical);
+            }
             self.bytes = self.bytes * MEMORY + bytes as f64;
             self.seconds = self.seconds * MEMORY + took.as_secs_f64();
             self.slow_samples = if self.is_slow_sample(bytes, took) { self.slow_samples + 1 } else { 0 };

@@ -1,66 +1,80 @@
-//! Finds how many flows a comm needs, by trying twice as many and measuring.
+//! Finds how many flows a comm needs, by adding some and measuring.
 //!
-//! A comm ends up with more than the number at which throughput stopped rising: the spare ones
-//! absorb the chunks of a flow that falls behind. If a second flow does not help, it keeps one.
+//! If each flow keeps its rate when more join, something caps each flow, and more are worth
+//! having for as long as the comm keeps them busy. If the rate falls, the link is full. The test
+//! is not the comm's own throughput, which in a collective is set by the slowest other comm.
+//!
+//! A capped comm ends with spare flows, which absorb the chunks of one that falls behind.
 
 use std::time::Duration;
 
 use crate::protocol::{Host, Time};
 
 /// A measurement covers at least this much time with chunks in flight...
-const EPOCH: Duration = Duration::from_millis(16);
+const EPOCH: Duration = Duration::from_millis(12);
 /// ...and enough chunks to average over, unless that takes too long.
-const EPOCH_BYTES: u64 = 512 << 10;
-const LONGEST_EPOCH: Duration = Duration::from_millis(64);
-/// Shorter pauses count as part of the transfer, so that a gain must show in the caller's speed.
-const BRIDGED_GAP: Duration = Duration::from_millis(1);
+const EPOCH_BYTES: u64 = 384 << 10;
+const LONGEST_EPOCH: Duration = Duration::from_millis(48);
 /// New flows get this long to open before the trial goes on with those that did.
-const SETTLE_LIMIT: Duration = Duration::from_millis(250);
-/// More flows must raise throughput by more than the noise of one epoch.
-const WORTHWHILE_GAIN: f64 = 1.2;
+const SETTLE_LIMIT: Duration = Duration::from_millis(50);
+/// Flows have kept their rate if they have this share of it. On a full link, twice the flows
+/// have half.
+const RATE_HELD: f64 = 0.7;
+/// Busy flows this near their cap show that the link has room, and a trial need not wait.
+const NEAR_THE_CAP: f64 = 0.85;
+/// Flows are all needed if on average this share of them is at work.
+const BUSY_SHARE: f64 = 0.55;
+/// More flows must raise throughput by more than the noise of one epoch to count as a gain.
+const WORTHWHILE_GAIN: f64 = 1.25;
 /// Fewer flows are as good if they keep this share of the throughput.
 const HARMLESS_LOSS: f64 = 0.95;
 /// The pause between trials, which grows while they change nothing.
-const FIRST_REST: Duration = Duration::from_millis(250);
-const REST_GROWTH: u32 = 4;
+const FIRST_REST: Duration = Duration::from_millis(100);
+const REST_GROWTH: u32 = 3;
 const LONGEST_REST: Duration = Duration::from_secs(30);
 /// Once trials are this rare, every other one tries fewer flows, so that noise cannot ratchet.
 const SHRINK_FROM_REST: Duration = Duration::from_secs(16);
-/// Up to this many flows are cheap: a comm may double them as spares, or to win a fairer share.
+/// Up to this many flows are cheap, and too few to crowd a link that caps them.
 const FEW_FLOWS: usize = 8;
-/// With so few flows there is no majority to show up a slow one, so a fall of throughput by the
+/// With so few flows there is no majority to show up a slow one, so a fall of their rate by the
 /// next factor starts a trial at once.
 const NO_MAJORITY: usize = 2;
 const COLLAPSE_FACTOR: f64 = 4.0;
-/// The share of the best recent throughput that is remembered from one epoch to the next.
+/// The share of the best recent rate that is remembered from one epoch to the next.
 const PEAK_MEMORY: f64 = 0.9;
 
-/// Bytes a second while the comm was busy: its own, and the whole process's.
+/// One epoch's result.
 #[derive(Clone, Copy, Debug)]
-struct Throughput {
-    own: f64,
-    process: f64,
+struct Measure {
+    flows: usize,
+    /// Bytes a second of one flow while it has work.
+    rate: f64,
+    /// How many flows had work, on average, while any had.
+    working: f64,
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Trial {
-    /// More flows than `from`. `proven` once an earlier step of this climb has gained.
-    Grow { from: usize, proven: bool },
-    /// A quarter of `from`: if that does as well, half is enough.
-    Shrink { from: usize },
+impl Measure {
+    fn throughput(&self) -> f64 {
+        self.rate * self.working
+    }
+
+    fn needs_all_flows(&self) -> bool {
+        self.working >= BUSY_SHARE * self.flows as f64
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Phase {
     Resting { until: Time },
-    Settling { trial: Trial, baseline: Throughput, until: Time },
-    Measuring { trial: Trial, baseline: Throughput },
+    Settling { baseline: Measure, until: Time },
+    Measuring { baseline: Measure },
 }
 
 #[derive(Debug, Default)]
 struct Epoch {
     bytes: u64,
-    process_bytes: u64,
+    /// Summed over the flows.
+    worked: Duration,
     busy_for: Duration,
 }
 
@@ -72,13 +86,11 @@ pub(super) struct Growth {
     phase: Phase,
     rest: Duration,
     shrink_next: bool,
+    /// A flow's rate on an uncrowded link, once a trial has shown that flows are capped.
+    cap: Option<f64>,
     peak: f64,
-    pub carried: u64,
     epoch: Epoch,
-    busy: bool,
-    busy_until: Time,
-    /// The time, the epoch's busy time and the process's bytes at the last review.
-    reviewed: (Time, Duration, u64),
+    busy_since: Option<Time>,
 }
 
 impl Growth {
@@ -90,12 +102,10 @@ impl Growth {
             phase: Phase::Resting { until: Time::ZERO },
             rest: FIRST_REST,
             shrink_next: false,
+            cap: None,
             peak: 0.0,
-            carried: 0,
             epoch: Epoch::default(),
-            busy: false,
-            busy_until: Time::ZERO,
-            reviewed: Default::default(),
+            busy_since: None,
         }
     }
 
@@ -104,117 +114,117 @@ impl Growth {
     }
 
     pub fn set_busy(&mut self, busy: bool, now: Time) {
-        let gap = now.saturating_sub(self.busy_until);
-        if self.busy || (busy && gap <= BRIDGED_GAP) {
-            self.epoch.busy_for += gap;
+        if let Some(since) = self.busy_since {
+            self.epoch.busy_for += now.saturating_sub(since);
         }
-        if self.busy || busy {
-            self.busy_until = self.busy_until.max(now);
-        }
-        self.busy = busy;
+        self.busy_since = busy.then_some(now);
     }
 
-    pub fn handle_delivered(&mut self, bytes: u64) {
+    pub fn handle_delivered(&mut self, bytes: u64, took: Duration) {
         self.epoch.bytes += bytes;
-        self.carried += bytes;
+        self.epoch.worked += took;
     }
 
     /// Moves the search on. Returns when to be called again.
-    pub fn review(&mut self, active: usize, host: &impl Host, now: Time) -> Option<Time> {
-        self.set_busy(self.busy, now);
-        self.count_process_bytes(host.process_bytes(), now);
+    pub fn review(&mut self, open: usize, host: &impl Host, now: Time) -> Option<Time> {
+        self.set_busy(self.busy_since.is_some(), now);
         if host.spare_flows() < 0 && self.wanted > self.least {
-            self.rest_with(self.wanted.min(active) / 2, now);
+            self.rest_with(self.wanted.min(open) / 2, now);
         }
         match self.phase {
-            Phase::Settling { trial, baseline, until } if active == self.wanted || now >= until => {
-                (self.phase, self.epoch) = (Phase::Measuring { trial, baseline }, Epoch::default());
+            Phase::Settling { baseline, until } if open == self.wanted || now >= until => {
+                (self.phase, self.epoch) = (Phase::Measuring { baseline }, Epoch::default());
             }
             Phase::Settling { .. } => {}
             Phase::Resting { until } => {
-                if let Some(throughput) = self.end_epoch() {
-                    let collapsed =
-                        self.wanted <= NO_MAJORITY && throughput.own * COLLAPSE_FACTOR < self.peak;
-                    self.peak =
-                        if collapsed { throughput.own } else { throughput.own.max(self.peak * PEAK_MEMORY) };
-                    if collapsed || now >= until {
-                        self.choose_trial(throughput, host, now);
-                    }
+                if let Some(measure) = self.end_epoch() {
+                    self.watch(measure, now >= until, host, now);
                 }
             }
-            Phase::Measuring { trial, baseline } => {
-                if let Some(throughput) = self.end_epoch() {
-                    self.judge(trial, baseline, throughput, host, now);
+            Phase::Measuring { baseline } => {
+                if let Some(result) = self.end_epoch() {
+                    self.judge(baseline, result, host, now);
                 }
             }
         }
-        self.reviewed.1 = self.epoch.busy_for;
-        self.busy.then_some(now + EPOCH / 4)
+        self.busy_since.map(|_| now + EPOCH / 4)
     }
 
-    /// Takes the process's bytes since the last review, in the proportion that this comm was busy.
-    fn count_process_bytes(&mut self, total: u64, now: Time) {
-        let (at, busy_for, before) = std::mem::replace(&mut self.reviewed, (now, self.epoch.busy_for, total));
-        let share = self.epoch.busy_for.saturating_sub(busy_for).div_duration_f64(now.saturating_sub(at));
-        self.epoch.process_bytes += (total.saturating_sub(before) as f64 * share.clamp(0.0, 1.0)) as u64;
-    }
-
-    fn end_epoch(&mut self) -> Option<Throughput> {
-        let Epoch { bytes, process_bytes, busy_for } = self.epoch;
+    fn end_epoch(&mut self) -> Option<Measure> {
+        let Epoch { bytes, worked, busy_for } = self.epoch;
         (busy_for >= if bytes >= EPOCH_BYTES { EPOCH } else { LONGEST_EPOCH }).then(|| {
             self.epoch = Epoch::default();
-            let rate = |bytes: u64| bytes as f64 / busy_for.as_secs_f64();
-            Throughput { own: rate(bytes), process: rate(process_bytes) }
+            let worked = worked.max(busy_for);
+            Measure {
+                flows: self.wanted,
+                rate: bytes as f64 / worked.as_secs_f64(),
+                working: worked.div_duration_f64(busy_for),
+            }
         })
     }
 
-    fn choose_trial(&mut self, baseline: Throughput, host: &impl Host, now: Time) {
-        let from = self.wanted;
-        if std::mem::take(&mut self.shrink_next) && from > self.least {
-            self.start(Trial::Shrink { from }, from / 4, baseline, now);
-        } else if !self.try_more(Trial::Grow { from, proven: false }, baseline, host, now) {
-            self.shrink_next = self.rest >= SHRINK_FROM_REST;
-            self.rest_with(from, now);
+    /// Starts a trial when one is `due`, or when there is a reason not to wait for it.
+    fn watch(&mut self, measure: Measure, due: bool, host: &impl Host, now: Time) {
+        let collapsed = measure.flows <= NO_MAJORITY && measure.rate * COLLAPSE_FACTOR < self.peak;
+        self.peak = if collapsed { measure.rate } else { measure.rate.max(self.peak * PEAK_MEMORY) };
+        let at_the_cap = self.cap.is_some_and(|cap| measure.rate >= cap * NEAR_THE_CAP);
+        if due && std::mem::take(&mut self.shrink_next) && measure.flows > self.least {
+            // If a quarter does as well, half is enough.
+            self.start(measure.flows / 4, measure, now);
+        } else if (due || collapsed || at_the_cap) && !self.try_more(measure, host, now) && due {
+            self.conclude(measure.flows, now);
         }
     }
 
-    fn judge(&mut self, trial: Trial, baseline: Throughput, result: Throughput, host: &impl Host, now: Time) {
-        let gained = result.own > baseline.own * WORTHWHILE_GAIN;
-        // On a full link more flows only take from the process's other comms, which would answer in kind.
-        let taken_from_others = result.process - baseline.process < (result.own - baseline.own) / 2.0;
-        match trial {
-            Trial::Shrink { from } => {
-                self.rest_with(if result.own >= baseline.own * HARMLESS_LOSS { from / 2 } else { from }, now);
+    fn judge(&mut self, baseline: Measure, result: Measure, host: &impl Host, now: Time) {
+        if result.flows < baseline.flows {
+            let harmless = result.throughput() >= baseline.throughput() * HARMLESS_LOSS;
+            self.cap = self.cap.filter(|_| result.flows > self.least || !harmless).map(|_| result.rate);
+            return self.rest_with(if harmless { baseline.flows / 2 } else { baseline.flows }, now);
+        }
+        // Held to the cap too, or comms would take turns to outbid each other for a full link.
+        let full_rate = self
+            .cap
+            .filter(|_| baseline.flows >= FEW_FLOWS)
+            .map_or(baseline.rate, |cap| cap.max(baseline.rate));
+        let gained = result.throughput() > baseline.throughput() * WORTHWHILE_GAIN;
+        if result.rate >= full_rate * RATE_HELD && result.needs_all_flows() {
+            if result.flows <= FEW_FLOWS || self.cap.is_none() {
+                // The lower figure, since new flows start with a burst.
+                self.cap = Some(self.cap.map_or(result.rate, |cap| cap.min(result.rate)));
             }
-            Trial::Grow { from, .. } if gained && (from < FEW_FLOWS || !taken_from_others) => {
-                self.rest = FIRST_REST;
-                if !self.try_more(Trial::Grow { from: self.wanted, proven: true }, result, host, now) {
-                    self.rest_with(self.wanted, now);
-                }
+            self.rest = FIRST_REST;
+            if !self.try_more(result, host, now) {
+                self.rest_with(result.flows, now);
             }
-            // One bad epoch must not end a climb early, so it gets a second step against the same baseline.
-            Trial::Grow { from, proven: true }
-                if self.wanted <= (2 * from).min(FEW_FLOWS) && self.try_more(trial, baseline, host, now) => {}
-            Trial::Grow { from, proven } => {
-                let spares = if proven { from.min(FEW_FLOWS).max(from / 2) } else { 0 };
-                self.shrink_next = self.rest >= SHRINK_FROM_REST;
-                self.rest_with(self.wanted.min(from + spares), now);
-            }
+        } else if gained || self.cap.is_some() {
+            let needed = (result.throughput() / full_rate.max(1.0)).ceil() as usize;
+            let spares = needed.min(FEW_FLOWS).max(needed / 2);
+            self.conclude(needed.saturating_add(spares).clamp(baseline.flows, result.flows), now);
+        } else {
+            self.conclude(baseline.flows, now);
         }
     }
 
-    fn try_more(&mut self, trial: Trial, baseline: Throughput, host: &impl Host, now: Time) -> bool {
-        let more = self.wanted.min(self.most - self.wanted).min(host.spare_flows().max(0) as usize);
-        let possible = more > 0 && !host.cpu_bound();
-        if possible {
-            self.start(trial, self.wanted + more, baseline, now);
+    fn try_more(&mut self, baseline: Measure, host: &impl Host, now: Time) -> bool {
+        let goal = (2 * self.wanted).max(if self.cap.is_some() { FEW_FLOWS } else { 0 }).min(self.most);
+        let more = (goal - self.wanted).min(host.spare_flows().max(0) as usize);
+        let worthwhile = more > 0 && baseline.needs_all_flows() && !host.cpu_bound();
+        if worthwhile {
+            self.start(self.wanted + more, baseline, now);
         }
-        possible
+        worthwhile
     }
 
-    fn start(&mut self, trial: Trial, flows: usize, baseline: Throughput, now: Time) {
+    fn start(&mut self, flows: usize, baseline: Measure, now: Time) {
         self.wanted = flows.max(self.least);
-        self.phase = Phase::Settling { trial, baseline, until: now + SETTLE_LIMIT };
+        self.phase = Phase::Settling { baseline, until: now + SETTLE_LIMIT };
+    }
+
+    /// Ends a search for more flows.
+    fn conclude(&mut self, flows: usize, now: Time) {
+        self.shrink_next = self.rest >= SHRINK_FROM_REST;
+        self.rest_with(flows, now);
     }
 
     fn rest_with(&mut self, flows: usize, now: Time) {

@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use super::messages::Messages;
 use super::outbox::{Delivery, Standing};
-use super::scheduler::{chunk_size, is_active};
+use super::scheduler::{MIN_CHUNK, chunk_size, is_active};
 use crate::protocol::card::MAX_RAILS;
 use crate::protocol::flow::{Flow, FlowSet, Flows, Stage};
 use crate::protocol::frame::Frame;
 use crate::protocol::{Host, MAX_FLOWS, Region, Time};
 
-/// A chunk is late after this many times its expected duration: flows that share a full link
-/// take turns, so twice is common.
-const LATE_FACTOR: u32 = 3;
+/// A chunk is late after this many times its expected duration, plus the usual wait for an answer,
+/// which grows when flows take turns on a full link.
+const LATE_FACTOR: f32 = 1.5;
 /// Added to that for the jitter of two polling threads.
 const LATE_SLACK: Duration = Duration::from_micros(500);
 /// Longer than TCP's delayed acknowledgement (40 ms), so a healthy flow is never this silent.
@@ -25,10 +25,16 @@ const SILENT_AFTER: Duration = Duration::from_millis(50);
 const KERNEL_TICK: Duration = Duration::from_millis(10);
 /// A flow gets this long to recover from a lost packet; a new one is quicker than TCP's timeout.
 const BENCH_LIMIT: Duration = Duration::from_millis(50);
-/// Round trips added to the last two limits, for distant peers.
+/// A flow that is benched again this soon is given up: it only passed its probe on a burst.
+const RELAPSE_WITHIN: Duration = Duration::from_millis(250);
+/// Round trips added to the limits on silence and on the bench, for distant peers.
 const GRACE_ROUND_TRIPS: u32 = 4;
 /// Allows for a network 65,536 times slower than expected.
 const MOST_DOUBLINGS: u32 = 16;
+/// A flow this many times slower than the best may get no chunks, and so no chance to show that
+/// it has recovered. After the next time without one it is measured with filler.
+const SHUNNED_FACTOR: f64 = 1.5;
+const STALE_AFTER: Duration = Duration::from_millis(100);
 /// Probes back off to this, which bounds how long a fault hides behind a late peer.
 pub(super) const MAX_PROBE_GAP: Duration = Duration::from_millis(400);
 /// Reviews are no closer than this, to bound their cost.
@@ -114,6 +120,8 @@ impl Health {
     ) -> Option<Time> {
         share_typical_rates(flows);
         let mut active = flows.iter().filter(|flow| is_active(flow)).count();
+        let best_rate = flows.iter().map(|flow| flow.outbox.gauge.rate()).fold(0.0, f64::max);
+        let busy = flows.iter().any(|flow| flow.outbox.awaited_chunks > 0);
         let mut next: Option<Time> = None;
         let mut wake = |at: Time| next = Some(next.map_or(at, |other| other.min(at)));
         self.in_doubt = false;
@@ -132,15 +140,22 @@ impl Health {
                 bench(flow, messages, now);
                 active -= 1;
             }
-            if let Standing::Benched { since } = flow.outbox.standing {
+            if let Standing::Benched { since, .. } = flow.outbox.standing {
                 if flow.outbox.backlog() == 0 && !flow.silent {
                     probe(flow, chunk_size(flow, false) as u32, dirty, now);
                 }
                 wake(self.bench_ends(flow, since).max(now + self.patience()));
             }
+            let is_shunned =
+                flow.outbox.gauge.rate() * SHUNNED_FACTOR < best_rate && now >= flow.heard + STALE_AFTER;
+            if is_shunned && busy && is_active(flow) && flow.outbox.backlog() == 0 {
+                flow.outbox.gauge.reset();
+                probe(flow, chunk_size(flow, false) as u32, dirty, now);
+            }
             let Some((since, bytes)) = flow.outbox.awaited() else { return };
-            let expected = flow.outbox.gauge.expected(bytes) * (1 << self.fruitless);
-            let allowance = self.round_trip() + LATE_SLACK + LATE_FACTOR * expected;
+            let expected = flow.outbox.gauge.expected(bytes.max(MIN_CHUNK as u64)) * (1 << self.fruitless);
+            let allowance =
+                self.round_trip().max(self.usual_answer) + LATE_SLACK + expected.mul_f32(LATE_FACTOR);
             let age = now.saturating_sub(since);
             if age >= self.silence_limit() {
                 flow.silent = self.is_silent(flow, host, now);
@@ -196,7 +211,7 @@ impl Health {
 
     /// Whether a flow should make way for a new one.
     pub fn is_condemned(&self, flow: &Flow, now: Time) -> bool {
-        matches!(flow.outbox.standing, Standing::Benched { since } if flow.silent || now >= self.bench_ends(flow, since))
+        matches!(flow.outbox.standing, Standing::Benched { since, relapse } if relapse || flow.silent || now >= self.bench_ends(flow, since))
     }
 }
 
@@ -207,7 +222,8 @@ fn is_time_to_poke(flow: &Flow, since: Time, allowance: Duration, now: Time) -> 
 }
 
 fn bench<R: Region>(flow: &mut Flow, messages: &mut Messages<R>, now: Time) {
-    flow.outbox.standing = Standing::Benched { since: now };
+    let relapse = flow.outbox.benched_at.replace(now).is_some_and(|before| now < before + RELAPSE_WITHIN);
+    flow.outbox.standing = Standing::Benched { since: now, relapse };
     flow.outbox.supersede(messages);
 }
 

@@ -64,10 +64,6 @@ impl<R: Region> Sender<R> {
         self.messages.done
     }
 
-    pub fn carried(&self) -> u64 {
-        self.growth.carried
-    }
-
     pub fn has_undelivered(&self) -> bool {
         self.messages.has_undelivered()
     }
@@ -128,7 +124,9 @@ impl<R: Region> Sender<R> {
         let Some(flow) = flows.get_mut(id) else { return Ok(false) };
         let delivery = flow.outbox.handle_consumed(ack.consumed, &mut self.messages, now);
         if let Some(delivery) = delivery.map_err(Failure::Violation)? {
-            self.growth.handle_delivered(delivery.useful);
+            if delivery.useful > 0 {
+                self.growth.handle_delivered(delivery.useful, delivery.took);
+            }
             self.health.handle_delivery(flow, &delivery, now);
         }
         let needs_review = self.health.in_doubt || !is_active(flow) || flow.outbox.gauge.is_slow();
@@ -185,7 +183,8 @@ impl<R: Region> Sender<R> {
     ) -> Option<Time> {
         let nudge = self.nudge(flows, now);
         let health = self.health.review(flows, &mut self.messages, host, now);
-        let growth = self.growth.review(flows.iter().filter(|flow| is_active(flow)).count(), host, now);
+        let serving = flows.iter().filter(|flow| self.serves(flow, now)).count();
+        let growth = self.growth.review(serving, host, now);
         // A condemned flow goes only when another works: until then it may be the first to recover.
         if flows.iter().any(is_active) {
             while let Some(id) = flows.find(|flow| self.health.is_condemned(flow, now)) {
@@ -241,12 +240,14 @@ impl<R: Region> Sender<R> {
 
     /// How many flows should be dialled on a rail.
     pub fn missing(&self, flows: &Flows, rail: usize, now: Time) -> usize {
-        let serves = |flow: &&Flow| {
-            let leaving = flow.outbox.standing == Standing::Retiring || self.health.is_condemned(flow, now);
-            flow.rail == rail && flow.is_open() && !flow.silent && !leaving
-        };
         let wanted = if self.is_idle(now) { 0 } else { self.wanted_on_each_rail(now) };
-        wanted.saturating_sub(flows.iter().filter(serves).count())
+        wanted.saturating_sub(flows.iter().filter(|flow| flow.rail == rail && self.serves(flow, now)).count())
+    }
+
+    /// Whether a flow counts towards the number wanted.
+    fn serves(&self, flow: &Flow, now: Time) -> bool {
+        let leaving = flow.outbox.standing == Standing::Retiring || self.health.is_condemned(flow, now);
+        flow.is_open() && !flow.silent && !leaving
     }
 
     fn retire_surplus(&mut self, flows: &mut Flows, rail: usize, now: Time) {

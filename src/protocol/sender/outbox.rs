@@ -19,7 +19,7 @@ pub(super) enum Standing {
     #[default]
     Active,
     /// Late or slow: gets no chunks until a probe shows that it has recovered.
-    Benched { since: Time },
+    Benched { since: Time, relapse: bool },
     /// Surplus: closed once its frames have arrived.
     Retiring,
 }
@@ -73,6 +73,7 @@ pub(in crate::protocol) struct Outbox {
     /// Chunks that ask for an acknowledgement, and that no other flow was asked to carry.
     pub(super) awaited_chunks: usize,
     pub(super) standing: Standing,
+    pub(super) benched_at: Option<Time>,
     pub(super) gauge: Gauge,
     /// Payload that was handed back for other flows to carry.
     pub resent_bytes: u64,

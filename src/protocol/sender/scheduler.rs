@@ -11,7 +11,7 @@ use crate::protocol::{EAGER_RING, MESSAGE_WINDOW, Region, Tally, Time};
 /// A chunk takes about this long, which is how soon a late flow shows.
 const CHUNK_SECONDS: f64 = 2e-3;
 /// Below this, system calls and acknowledgements cost more than finer balance gains.
-const MIN_CHUNK: f64 = (64 << 10) as f64;
+pub(super) const MIN_CHUNK: f64 = (64 << 10) as f64;
 /// A lone flow has nothing to balance.
 const MIN_LONE_CHUNK: f64 = (128 << 10) as f64;
 const MAX_CHUNK: f64 = (1 << 20) as f64;
@@ -52,15 +52,21 @@ impl<R: Region> Sender<R> {
         while let Some((message, unsent)) = self.messages.next_unsent() {
             let total = f64::from(unsent.total());
             let stripe = (total / active as f64).max(MIN_STRIPE).min(total);
-            let finish = |flow: &Flow| (flow.outbox.backlog() as f64 + stripe) / flow.outbox.gauge.rate();
+            let size = |flow: &Flow| {
+                stripe.max(flow.outbox.gauge.rate() * MIN_STRIPE_SECONDS).min(chunk_size(flow, lone))
+            };
+            let finish = |flow: &Flow| {
+                (flow.outbox.backlog() as f64 + size(flow).min(total)) / flow.outbox.gauge.rate()
+            };
             let candidates = flows.iter_mut().filter(|flow| is_active(flow)).map(|flow| (finish(flow), flow));
-            let Some((_, flow)) = candidates.min_by(|a, b| a.0.total_cmp(&b.0)) else { break };
+            // Among equals, the one that has rested longest.
+            let best = candidates.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.heard.cmp(&b.1.heard)));
+            let Some((_, flow)) = best else { break };
             // When the best flow is full, waiting for it beats using a worse one.
             if flow.outbox.backlog() as f64 >= window(flow, lone, self.health.round_trip()) {
                 break;
             }
-            let size = stripe.max(flow.outbox.gauge.rate() * MIN_STRIPE_SECONDS).min(chunk_size(flow, lone));
-            let Some(bytes) = unsent.first_run(size as u32) else { break };
+            let Some(bytes) = unsent.first_run(size(flow) as u32) else { break };
             let (mut chunk, resent) = self.messages.take(message, bytes);
             self.unasked_bytes += chunk.len as usize;
             self.unasked_chunks += 1;
@@ -71,8 +77,6 @@ impl<R: Region> Sender<R> {
                 || self.unasked_chunks >= ACK_EVERY_CHUNKS;
             if chunk.wants_ack {
                 (self.unasked_bytes, self.unasked_chunks) = (0, 0);
-            } else {
-                self.growth.handle_delivered(chunk.len.into());
             }
             tally.resent_bytes += u64::from(resent);
             flow.outbox.push(Frame::Data(chunk), now);
