@@ -36,7 +36,6 @@ static PLUGIN: Mutex<Plugin> =
     Mutex::new(Plugin { running: None, contexts: 0, legacy: None, devices: Devices::new() });
 /// The [`descriptor::generation`] that [`PLUGIN`] belongs to.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-static EXITING: AtomicBool = AtomicBool::new(false);
 
 fn plugin() -> MutexGuard<'static, Plugin> {
     let mut plugin = lock(&PLUGIN);
@@ -101,16 +100,12 @@ pub(crate) fn at_exit() {
     if GENERATION.load(Relaxed) != descriptor::generation() {
         return;
     }
-    EXITING.store(true, Relaxed);
+    // NCCL's logger may be gone.
+    log::silence();
     let runtime = try_lock(&PLUGIN).and_then(|plugin| Some(plugin.running.as_ref()?.0.clone()));
     if let Some(runtime) = runtime {
         runtime.wait_until_settled(None, EXIT_PATIENCE);
     }
-}
-
-/// Whether the process is ending, and NCCL's logger may be gone.
-pub(crate) fn is_exiting() -> bool {
-    EXITING.load(Relaxed)
 }
 
 impl Plugin {

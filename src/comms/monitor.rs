@@ -9,7 +9,6 @@ use std::time::Duration;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::directory::Connection;
-use super::lifecycle;
 use super::runtime::Runtime;
 use crate::io::clock;
 use crate::io::descriptor::Descriptor;
@@ -99,14 +98,12 @@ impl Monitor {
             }
             self.watches.insert(connection.serial, Watch { pending, ..watch });
         }
-        if !lifecycle::is_exiting() {
-            stalls.iter().take(STALLS_NAMED).for_each(|stall| log::info(stall));
-            if stalls.len() > STALLS_NAMED {
-                log::info(&format!(
-                    "{} more comms have stalled; braid top lists them",
-                    stalls.len() - STALLS_NAMED
-                ));
-            }
+        stalls.iter().take(STALLS_NAMED).for_each(|stall| log::info(stall));
+        if stalls.len() > STALLS_NAMED {
+            log::info(&format!(
+                "{} more comms have stalled; braid top lists them",
+                stalls.len() - STALLS_NAMED
+            ));
         }
     }
 

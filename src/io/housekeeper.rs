@@ -13,7 +13,7 @@ use super::lane::Lane;
 use super::reactor::Reactor;
 use super::{clock, poller, thread};
 use crate::protocol::Time;
-use crate::sync::try_lock;
+use crate::sync::{lock, try_lock};
 
 /// A lane that NCCL has left for this long is taken over. Checking more often would cost the busy
 /// cores more than it gains, since nothing that NCCL waits for depends on it.
@@ -53,6 +53,10 @@ impl Housekeeper {
         // Its loop catches every panic.
         let _ = self.thread.join();
         self.reactor.pool.stop();
+        // A deferred write holds its link, which holds the lane.
+        let mut lanes = Vec::new();
+        self.reactor.minded_lanes(&mut lanes);
+        lanes.iter().for_each(|lane| lock(&lane.engine).finish(lane));
     }
 }
 

@@ -19,6 +19,10 @@ const USAGE_COPIED: i32 = i32::MIN;
 pub(super) struct Ring {
     ring: IoUring,
     has_zero_copy: bool,
+    /// Counts submissions. An entry's tag is this times the width, plus its place in the group.
+    round: u64,
+    /// Tags of zero-copy sends that sent nothing. Their notifications falsely report a copy.
+    fruitless: Vec<u64>,
 }
 
 impl Ring {
@@ -32,7 +36,12 @@ impl Ring {
             builder.dontfork().setup_coop_taskrun().setup_cqsize(COMPLETIONS).build(Self::WIDTH as u32)?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
-        Ok(Self { ring, has_zero_copy: probe.is_supported(opcode::SendZc::CODE) })
+        Ok(Self {
+            ring,
+            has_zero_copy: probe.is_supported(opcode::SendZc::CODE),
+            round: 0,
+            fruitless: Vec::new(),
+        })
     }
 
     /// Runs at most [`WIDTH`](Self::WIDTH) transfers. After an error the ring must be dropped
@@ -41,19 +50,27 @@ impl Ring {
     /// # Safety
     /// Every slice must be valid for its verb during the call.
     pub unsafe fn run(&mut self, transfers: &mut [Transfer], zero_copy: &Policy) -> io::Result<()> {
+        self.round += 1;
         let mut awaited = 0;
         for (index, transfer) in transfers.iter_mut().enumerate() {
-            let entry = entry(transfer, self.has_zero_copy).user_data(index as u64);
+            let entry =
+                entry(transfer, self.has_zero_copy).user_data(self.round * Self::WIDTH as u64 + index as u64);
             // SAFETY: this function returns only when no entry that the kernel took is running.
             awaited += usize::from(unsafe { self.ring.submission().push(&entry) }.is_ok());
         }
         while awaited > 0 {
             let entered = self.ring.submit_and_wait(1);
             for completion in self.ring.completion() {
+                let tag = completion.user_data();
                 if !cqueue::notif(completion.flags()) {
                     let outcome = usize::try_from(completion.result()).map_err(|_| -completion.result());
-                    transfers[completion.user_data() as usize].outcome = Some(outcome);
+                    transfers[tag as usize % Self::WIDTH].outcome = Some(outcome);
+                    self.fruitless.extend(
+                        (cqueue::more(completion.flags()) && completion.result() <= 0).then_some(tag),
+                    );
                     awaited -= 1;
+                } else if let Some(at) = self.fruitless.iter().position(|&known| known == tag) {
+                    self.fruitless.swap_remove(at);
                 } else if completion.result() & USAGE_COPIED != 0 {
                     zero_copy.handle_copied();
                 }

@@ -26,6 +26,14 @@ impl Worker {
     fn lane(&self) -> Option<&Arc<Lane>> {
         Some(&self.running.get()?.as_ref()?.0)
     }
+
+    fn has_failed(&self) -> bool {
+        matches!(self.running.get(), Some(None))
+    }
+
+    fn load(&self) -> usize {
+        if self.has_failed() { usize::MAX } else { self.lane().map_or(0, |lane| lane.load()) }
+    }
 }
 
 pub(super) struct Pool {
@@ -50,9 +58,10 @@ impl Pool {
 
     /// Whether no worker could take more work.
     pub fn is_saturated(&self) -> bool {
-        self.workers
-            .iter()
-            .all(|worker| worker.lane().is_some_and(|lane| lane.load() > 0 && lane.is_saturated()))
+        self.workers.iter().all(|worker| {
+            worker.has_failed()
+                || (worker.load() > 0 && worker.lane().is_some_and(|lane| lane.is_saturated()))
+        })
     }
 
     /// The lane for a flow of a NIC on `node`, whose packets arrive on `cpu`.
@@ -62,8 +71,7 @@ impl Pool {
         cpu: Option<usize>,
         engine: impl FnOnce() -> Engine,
     ) -> Option<Arc<Lane>> {
-        let seats =
-            self.workers.iter().map(|worker| (&worker.seat, worker.lane().map_or(0, |lane| lane.load())));
+        let seats = self.workers.iter().map(|worker| (&worker.seat, worker.load()));
         let index = choose(seats, node, cpu)?;
         let worker = &self.workers[index];
         worker.running.get_or_init(|| {
@@ -105,6 +113,7 @@ impl Pool {
             // Its loop catches every panic.
             let _ = thread.join();
         }
+        self.workers.iter().filter_map(Worker::lane).for_each(|lane| lock(&lane.engine).finish(lane));
     }
 }
 

@@ -169,7 +169,11 @@ impl<R: Region> Endpoint<R> {
     pub fn owes_peer(&self) -> bool {
         match &self.side {
             Side::Sender(sender) => self.life != Life::Over && sender.owes_delivery(),
-            Side::Receiver(receiver) => matches!(self.life, Life::Closing { .. }) && receiver.received > 0,
+            Side::Receiver(receiver) => {
+                let unsaid = |flow: &Flow| flow.is_open() && (flow.inbox.ack_due || !flow.control.is_empty());
+                receiver.received > 0
+                    && (matches!(self.life, Life::Closing { .. }) || self.flows.iter().any(unsaid))
+            }
         }
     }
 
@@ -190,7 +194,7 @@ impl<R: Region> Endpoint<R> {
         let id = self.flows.add(rail, Stage::Open, &Welcome::Admitted { queue }.encode(), now);
         self.opened(rail, None, now);
         self.settle(Ok(()), now);
-        Some(id)
+        self.flows.get(id).map(|flow| flow.id)
     }
 
     /// For want of descriptors, trades a flow that has gone quiet for a new one. Returns whether

@@ -3,8 +3,9 @@
 mod wires;
 
 use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -58,6 +59,8 @@ pub(crate) struct Link {
     /// Copies of the endpoint's state, which `test` reads without the lock.
     done: AtomicU64,
     failed: AtomicBool,
+    /// Plans that are out, counted here too for when a panic has taken the endpoint's count.
+    plans: AtomicUsize,
 }
 
 impl Link {
@@ -82,6 +85,7 @@ impl Link {
             home: OnceLock::new(),
             done: AtomicU64::new(0),
             failed: AtomicBool::new(false),
+            plans: AtomicUsize::new(0),
         });
         link.update(None, |_| ());
         link
@@ -141,7 +145,7 @@ impl Link {
             }
         }
         // At most one system call away, on another thread, and that call does not wait.
-        while self.inspect(Endpoint::lends_buffers) == Some(true) {
+        while self.inspect(Endpoint::lends_buffers).unwrap_or_else(|| self.plans.load(Acquire) > 0) {
             std::thread::yield_now();
         }
     }
@@ -193,7 +197,11 @@ impl Link {
     }
 
     pub(super) fn plan_read(&self, flow: FlowId) -> Option<(Arc<Socket>, ReadPlan<Buffer>)> {
-        self.with_state(|state| Some((state.wires.socket(flow)?.clone(), state.endpoint.poll_read(flow)?)))?
+        self.with_state(|state| {
+            let planned = (state.wires.socket(flow)?.clone(), state.endpoint.poll_read(flow)?);
+            self.plans.fetch_add(1, Relaxed);
+            Some(planned)
+        })?
     }
 
     pub(super) fn finish_read(
@@ -205,6 +213,7 @@ impl Link {
         now: Time,
         outlet: Outlet,
     ) {
+        self.plans.fetch_sub(1, Release);
         let count = outcome.unwrap_or(0);
         let direct = count.min(plan.direct_size());
         self.update(Some(outlet), |State { endpoint, .. }| {
@@ -222,7 +231,9 @@ impl Link {
 
     pub(super) fn plan_write(&self, flow: FlowId, batch: &mut Batch<Buffer>) -> Option<Arc<Socket>> {
         self.with_state(|state| {
-            state.wires.socket(flow).filter(|_| state.endpoint.poll_write(flow, batch)).cloned()
+            let socket = state.wires.socket(flow).filter(|_| state.endpoint.poll_write(flow, batch))?;
+            self.plans.fetch_add(1, Relaxed);
+            Some(socket.clone())
         })?
     }
 
@@ -235,6 +246,7 @@ impl Link {
         now: Time,
         outlet: Outlet,
     ) {
+        self.plans.fetch_sub(1, Release);
         self.update(Some(outlet), |State { endpoint, wires, .. }| {
             endpoint.handle_written(flow, batch, outcome.unwrap_or(0), full, now);
             match outcome {
@@ -365,16 +377,16 @@ impl Link {
     }
 
     /// After a panic the endpoint may be half-changed. It is never used again, and its flows are
-    /// reset, so that both ends get an error rather than a wrong byte.
+    /// reset, so that both ends get an error rather than a wrong byte. The panic stops here, since
+    /// the thread may be holding the plans of other links.
     fn with_state<T>(&self, run: impl FnOnce(&mut State) -> T) -> Option<T> {
-        match self.state.lock() {
-            Ok(mut state) => Some(run(&mut state)),
-            Err(poisoned) => {
-                self.failed.store(true, Relaxed);
-                poisoned.into_inner().wires.clear();
-                None
-            }
-        }
+        let result =
+            catch_unwind(AssertUnwindSafe(|| self.state.lock().ok().map(|mut state| run(&mut state))));
+        result.ok().flatten().or_else(|| {
+            self.failed.store(true, Relaxed);
+            lock(&self.state).wires.reset_all();
+            None
+        })
     }
 }
 

@@ -64,8 +64,8 @@ impl Wires {
         self.recount();
     }
 
-    pub fn clear(&mut self) {
-        self.slots.clear();
+    pub fn reset_all(&mut self) {
+        self.slots.drain(..).flatten().for_each(|wire| wire.socket.discard_on_close());
         self.recount();
     }
 
@@ -119,6 +119,7 @@ impl Wires {
 
 impl Drop for Wires {
     fn drop(&mut self) {
-        self.clear();
+        self.slots.clear();
+        self.recount();
     }
 }

@@ -171,8 +171,11 @@ impl Growth {
         if due && std::mem::take(&mut self.shrink_next) && measure.flows > self.least {
             // If a quarter does as well, half is enough.
             self.start(measure.flows / 4, measure, now);
-        } else if (due || collapsed || at_the_cap) && !self.try_more(measure, host, now) && due {
-            self.conclude(measure.flows, now);
+        } else if due || collapsed || at_the_cap {
+            let started = self.try_more(measure, host, now);
+            if due && !started {
+                self.conclude(measure.flows, now);
+            }
         }
     }
 
