@@ -17,7 +17,7 @@ LIBRARY = "lib/braid/libnccl-net-braid.so"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 MACHINES = {"x86_64": "X86-64", "aarch64": "AArch64"}
 LIBC_FAMILY = re.compile(r"(lib(c|m|dl|rt|pthread|util)|ld-linux-[\w-]+)\.so\.\d")
-QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+QEMU = ROOT / "packaging/with-qemu"
 
 
 def run(*command):
@@ -50,8 +50,8 @@ def pip_install(what, prefix):
     return prefix
 
 
-def assert_all_reduces(braid):
-    table = run(braid, "perf", "all_reduce", "--ranks", "2", "-b", "8", "-e", "2M", "-f", "64", "-n", "2")
+def assert_all_reduces(*braid):
+    table = run(*braid, "perf", "all_reduce", "--ranks", "2", "-b", "8", "-e", "2M", "-f", "64", "-n", "2")
     assert "# Out of bounds values : 0 OK" in table
 
 
@@ -113,9 +113,9 @@ def test_tarball(tmp_path):
     assert_all_reduces(tmp_path / "bin/braid")
 
 
-def test_aarch64_programs_start(tmp_path):
-    assert str(tmp_path / "lib/braid") in run(*QEMU, unpack_tarball("aarch64", tmp_path) / "bin/braid", "env")
-    run(*QEMU, DIST / "image/arm64/braid-installer", "install", tmp_path)
+def test_aarch64_programs_run_under_emulation(tmp_path):
+    assert_all_reduces(QEMU, unpack_tarball("aarch64", tmp_path) / "bin/braid")
+    run(QEMU, DIST / "image/arm64/braid-installer", "install", tmp_path)
     assert (tmp_path / "braid/libnccl-net-braid.so").read_bytes() == (tmp_path / LIBRARY).read_bytes()
 
 
