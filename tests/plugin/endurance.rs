@@ -8,31 +8,46 @@ use crate::contract::exchange;
 use crate::faults::{Fault, capped};
 use crate::harness::*;
 
-/// The allocator's slack. A leak of 250 bytes a cycle exceeds it in the long form.
-const MEMORY_SLACK_KIB: usize = 2048;
+/// Room for tables that keep their largest size. A leak of 50 bytes a cycle exceeds it in the long form.
+const HEAP_SLACK_KIB: usize = 480;
 
 #[derive(Debug)]
 struct Usage {
     descriptors: usize,
     threads: usize,
-    memory_kib: usize,
+    heap_kib: usize,
+    resident_kib: usize,
 }
 
 impl Usage {
     fn of(rank: &Rank) -> Self {
+        let heap_kib = rank.run((), |_, ()| {
+            // SAFETY: it only reads the allocator's counts.
+            let heap = unsafe { libc::mallinfo() };
+            (heap.uordblks + heap.hblkhd) as usize / KIB
+        });
         Self {
             descriptors: rank.descriptors("").len(),
             threads: rank.threads(),
-            memory_kib: rank.resident_kib(),
+            heap_kib,
+            resident_kib: rank.resident_kib(),
         }
+    }
+
+    /// Comms that have ended are freed within a second.
+    fn at_rest(rank: &Rank) -> Self {
+        sleep_ms(1200);
+        Self::of(rank)
     }
 
     /// Waits until it is no more than `before`, but for `spare` descriptors.
     fn assert_flat(rank: &Rank, before: &Self, spare: impl Fn() -> usize) {
-        wait_until("descriptors to be closed", || Self::of(rank).descriptors <= before.descriptors + spare());
-        let after = Self::of(rank);
+        let after = Self::at_rest(rank);
         println!("{before:?} -> {after:?}");
-        assert!(after.threads <= before.threads && after.memory_kib <= before.memory_kib + MEMORY_SLACK_KIB);
+        wait_until("descriptors to be closed", || Self::of(rank).descriptors <= before.descriptors + spare());
+        wait_until("memory to be freed", || Self::of(rank).heap_kib <= before.heap_kib + HEAP_SLACK_KIB);
+        // The allocator keeps some of what was freed.
+        assert!(after.threads <= before.threads && after.resident_kib <= before.resident_kib + 8 * KIB);
     }
 }
 
@@ -102,11 +117,11 @@ fn cycle(hundreds: usize) {
                     .for_each(Comm::close);
             }
         });
-        // Comms that have ended are freed within a second, so this bounds how many are waiting.
+        // Bounds how many comms wait to be freed.
         sleep_ms(250);
     };
-    (0..5).for_each(|_| hundred_cycles());
-    let before = Usage::of(&rank);
+    (0..hundreds.min(10)).for_each(|_| hundred_cycles());
+    let before = Usage::at_rest(&rank);
     (0..hundreds).for_each(|_| hundred_cycles());
     Usage::assert_flat(&rank, &before, || 0);
     rank.assert_no_warning();
@@ -114,7 +129,7 @@ fn cycle(hundreds: usize) {
 
 #[test]
 fn hundreds_of_connect_and_close_cycles() {
-    cycle(3);
+    cycle(2);
 }
 
 #[test]

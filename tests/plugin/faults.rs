@@ -212,17 +212,19 @@ fn connecting_survives_lost_handshakes_and_dead_paths() {
 
 #[test]
 fn an_outage_is_ridden_out_with_few_redials() {
+    const SYN_BYTES: u64 = 60;
     require_root!();
     for traffic in [Traffic::Mixed, Traffic::Small] {
         let network = capped();
-        let pair = Pair::on(&network, &[]).streaming(traffic);
-        network.far.count("dials", "tcp flags syn / syn,ack");
+        let pair = Pair::on(&network, &[("NCCL_BRAID_MAX_FLOWS", "8")]).streaming(traffic);
         network.cut();
-        let cut_at = now();
-        sleep_ms(1500);
+        sleep_ms(1000);
+        let since = now();
+        network.far.count("dials", "tcp flags syn / syn,ack");
+        wait_until("redials", || network.far.counted("dials") >= 3 * SYN_BYTES);
         // Without back-off there would be a hundred a second.
-        let (dials, seconds) = (network.far.counted("dials") / 60, (now() - cut_at).as_secs() + 1);
-        assert!((2..30 * seconds).contains(&dials), "{dials} dials in {seconds} s");
+        let (dials, seconds) = (network.far.counted("dials") / SYN_BYTES, (now() - since).as_secs() + 1);
+        assert!(dials < 30 * seconds, "{dials} dials in {seconds} s");
         network.heal();
         pair.advance();
         pair.finish();

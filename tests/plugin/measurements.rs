@@ -7,6 +7,7 @@ use std::time::Duration;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 
+use crate::drivers::resent_percent;
 use crate::faults::{Fault, ONE_FLOW, flows_once_there_are};
 use crate::harness::*;
 use crate::rails::unequal_rails;
@@ -47,6 +48,15 @@ fn share_of_fused_rails() {
             / 3e9
     };
     report("rails of 2 and 1 Gbit/s", "% of their sum", (0..3).map(share));
+}
+
+#[test]
+#[ignore = "a measurement"]
+fn share_of_bytes_resent() {
+    require_root!();
+    for (name, slow_mbit) in [("capped", 250), ("straggler", 25)] {
+        report(name, "% resent", (0..3).map(|_| resent_percent(4000, 250, slow_mbit, 1000)));
+    }
 }
 
 #[test]

@@ -165,16 +165,16 @@ impl Host {
 
     /// Caps what an interface sends, and the `n`th connection at `flow_mbit(n)`.
     pub fn shape(&self, interface: &str, link_mbit: u32, flow_mbit: impl Fn(u32) -> u32) {
-        let class = |id: u32, kbit: u32| {
+        let class = |id: u32, mbit: u32| {
             format!(
-                "class add dev {interface} parent 1:1 classid 1:{id} htb rate 100kbit ceil {kbit}kbit burst 2k cburst 96k quantum 65536\n"
+                "class add dev {interface} parent 1:1 classid 1:{id} htb rate 100kbit ceil {mbit}mbit burst 2k cburst 96k quantum 65536\n"
             )
         };
         let lines = format!(
             "qdisc add dev {interface} root handle 1: htb\n\
              class add dev {interface} parent 1: classid 1:1 htb rate {link_mbit}mbit burst 1m cburst 1m quantum 65536\n{}{}",
-            class(2, 1000),
-            (0..CLASSES).map(|n| class(n + 10, 1000 * flow_mbit(n))).collect::<String>()
+            class(2, 5),
+            (0..CLASSES).map(|n| class(n + 10, flow_mbit(n))).collect::<String>()
         );
         self.feed("tc -batch -", &lines);
         let map: Vec<_> = (0..CLASSES).map(|n| format!("{}: 1:{}", n + 1, n + 10)).collect();
@@ -185,7 +185,7 @@ impl Host {
         ));
     }
 
-    /// Makes flows of a shaped interface share 1 Mbit/s.
+    /// Makes flows of a shaped interface share 5 Mbit/s, which is too fast to pass for silence.
     pub fn throttle(&self, flows: &[Flow]) {
         let rule =
             |flow: &Flow| format!("add rule inet test leaving {} meta priority set 1:2\n", flow.outbound());
