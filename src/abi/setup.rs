@@ -6,6 +6,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use braid_ffi::{net_config, net_logger, net_profiler, net_result};
 
@@ -193,7 +194,9 @@ unsafe fn resolve(context: *mut c_void) -> Result<Arc<Context>> {
 unsafe fn traffic_class(config: *mut net_config) -> Option<u8> {
     // SAFETY: by this function's contract.
     let class = unsafe { config.as_ref() }?.traffic_class;
-    if class > u8::MAX.into() {
+    // ABI 10 passes it with every retry of `connect`.
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if class > u8::MAX.into() && !WARNED.swap(true, Relaxed) {
         log::warn(&format!("traffic class {class} is ignored: it must be 0 to 255, four times the DSCP"));
     }
     class.try_into().ok()

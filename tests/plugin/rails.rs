@@ -48,7 +48,6 @@ fn a_fused_device_is_the_sum_of_its_members_in_every_abi_that_fuses() {
 }
 
 #[test]
-#[ignore = "fails: a rail that was once slow is starved"]
 fn a_fused_comm_uses_both_rails_survives_the_loss_of_either_and_takes_it_back() {
     require_root!();
     let network = unequal_rails();
@@ -65,7 +64,6 @@ fn a_fused_comm_uses_both_rails_survives_the_loss_of_either_and_takes_it_back() 
 }
 
 #[test]
-#[ignore = "fails: a rail that was once slow is starved"]
 fn a_rail_that_was_slow_for_a_while_is_used_again() {
     require_root!();
     let network = unequal_rails();
@@ -165,5 +163,17 @@ fn the_traffic_class_sets_the_dscp_of_every_flow() {
         assert!(network.far.counted("marked") > 16 * MIB as u64);
         // In ABI 10 only `connect` is told the class.
         assert!(abi == 10 || (network.near.counted("marked") > 0 && network.far.counted("unmarked") == 0));
+    }
+}
+
+#[test]
+fn a_traffic_class_out_of_range_is_ignored_with_one_warning() {
+    for abi in 10..=12 {
+        let rank = Rank::on_loopback(&[]);
+        rank.run(abi, |_, abi| {
+            let nccl = Nccl::load(abi).with_traffic_class(256).init();
+            (0..2).for_each(|_| crate::contract::exchange(nccl.connect_to_self(), 1, 1));
+        });
+        assert_mentions(&rank.only_warning(), &["traffic class 256", "0 to 255"]);
     }
 }

@@ -1,24 +1,25 @@
 //! Running out of ports and descriptors means fewer flows first, and then a clear error.
 
+use std::fs::File;
+
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::errors::card;
-use crate::faults::{capped, flows_once_there_are};
+use crate::faults::capped;
 use crate::harness::*;
+
+/// Above every descriptor that a rank with one comm holds.
+const LIMIT: u64 = 256;
 
 /// Starts the plugin, and lets the rank open only `more` further descriptors.
 fn leave_descriptors(rank: &Rank, more: usize) {
     rank.run(more, |job, more| {
         job.nccl();
-        // SAFETY: it only asks whether a descriptor is open.
-        let first_denied =
-            (0..).filter(|&fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0).nth(more).unwrap();
-        setrlimit(
-            Resource::RLIMIT_NOFILE,
-            first_denied as u64,
-            getrlimit(Resource::RLIMIT_NOFILE).unwrap().1,
-        )
-        .unwrap();
+        // The limit is on a descriptor's number, so the gaps below it are filled.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, LIMIT, most).unwrap();
+        let ballast: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        ballast.into_iter().enumerate().filter(|(index, _)| *index >= more).for_each(std::mem::forget);
     });
 }
 
@@ -64,10 +65,13 @@ fn a_comm_works_with_few_descriptors_on_either_side() {
 
 fn connect_when_spare_flows_hold_the_descriptors(side: usize) {
     let network = capped();
-    let pair = Pair::on(&network, &[]).streaming(Traffic::Mixed);
-    flows_once_there_are(&network, 2);
-    // The comm is at rest, as it is while NCCL connects others.
-    pair.transfer(0);
+    let pair = Pair::on(&network, &[]).idle(Traffic::Mixed);
+    // The comm is then at rest, as it is while NCCL connects others.
+    wait_until("spare flows", || {
+        pair.transfer(30);
+        sleep_ms(200);
+        network.near.flows().len() >= 4
+    });
     leave_descriptors(pair.ranks()[side], 0);
     pair.connect();
     pair.transfer(10);
@@ -81,7 +85,6 @@ fn spare_flows_give_way_to_new_comms_at_a_sender() {
 }
 
 #[test]
-#[ignore = "fails: a receiver does not yet shed flows"]
 fn spare_flows_give_way_to_new_comms_at_a_receiver() {
     require_root!();
     connect_when_spare_flows_hold_the_descriptors(1);

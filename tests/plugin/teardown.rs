@@ -177,7 +177,7 @@ fn finalize_reaps_half_made_comms_and_leaves_no_thread_or_descriptor() {
     pair.receiver.signal(Signal::SIGCONT);
     pair.sender.start_connect(handles[1].clone()).wait().unwrap();
     pair.ranks().into_iter().for_each(Rank::destroy);
-    wait_until("all to be given back", || pair.ranks().map(usage) == before);
+    wait_until("all to be given back, the listening sockets too", || pair.ranks().map(usage) == before);
 }
 
 #[test]
