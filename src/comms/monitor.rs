@@ -6,8 +6,6 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
-
 use super::directory::Connection;
 use super::runtime::Runtime;
 use crate::io::clock;
@@ -15,7 +13,7 @@ use crate::io::descriptor::Descriptor;
 use crate::io::link::Link;
 use crate::protocol::{Role, Time};
 use crate::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Process, Snapshot};
-use crate::{VERSION, log};
+use crate::{VERSION, host, log};
 
 /// A stall is logged after this long, well before frameworks' watchdogs, and then at each doubling.
 const FIRST_STALL_REPORT: Duration = Duration::from_secs(30);
@@ -44,8 +42,7 @@ pub(super) struct Monitor {
 
 impl Monitor {
     pub fn new(publish: bool) -> Self {
-        let file = publish
-            .then(|| Descriptor::open(|| memfd_create(FILE_NAME, MFdFlags::MFD_CLOEXEC).map(File::from)));
+        let file = publish.then(|| Descriptor::open(|| host::memory_file(FILE_NAME)));
         let file = file.transpose().unwrap_or_else(|error| {
             log::info(&format!("counters will not be published: {error}"));
             None

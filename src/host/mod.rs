@@ -4,6 +4,12 @@ pub mod cpus;
 pub mod interfaces;
 pub mod nic;
 
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{FromRawFd, RawFd};
+
+use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
 /// How many descriptors the process may hold.
@@ -13,4 +19,14 @@ pub fn descriptor_limit() -> u64 {
 
 pub fn name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// An anonymous file. glibc has a wrapper for this call only from 2.27, and releases must load on 2.17.
+pub(crate) fn memory_file(name: &str) -> io::Result<File> {
+    let name = CString::new(name)?;
+    // SAFETY: the name ends in a null and outlives the call.
+    let fd =
+        Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd as RawFd) })
 }

@@ -24,6 +24,8 @@ use crate::sync::{lock, try_lock};
 const DESCRIPTOR_SHARE: u64 = 4;
 /// Far more than any link needs: 400 Gbit/s in flows of 400 Mbit/s.
 const MOST_SPARE_FLOWS: u64 = 1024;
+/// Among hundreds of comms on a saturated core each looks capped, though more flows help none.
+const SPARE_FLOWS_OF_A_BUSY_CORE: usize = 256;
 /// After descriptors or ports ran out, comms shed flows for this long.
 const SHORTAGE_LASTS: Duration = Duration::from_secs(5);
 
@@ -113,10 +115,12 @@ impl Reactor {
         self.pool.place(route.port.numa_node, cpu, engine)
     }
 
-    pub(super) fn spare_flows(&self) -> isize {
+    pub(super) fn spare_flows(&self, cpu_bound: bool) -> isize {
+        let budget =
+            if cpu_bound { self.spare_budget.min(SPARE_FLOWS_OF_A_BUSY_CORE) } else { self.spare_budget };
         let in_use = self.spare_in_use.load(Relaxed) as isize;
         // Comms that grow at the same moment may overshoot a little, which is no reason to shed.
-        if self.is_short() { -1 } else { (self.spare_budget as isize - in_use).max(0) }
+        if self.is_short() { -1 } else { (budget as isize - in_use).max(0) }
     }
 
     pub(super) fn is_short(&self) -> bool {

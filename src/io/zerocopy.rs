@@ -9,7 +9,7 @@ use std::os::fd::RawFd;
 use std::sync::Once;
 use std::time::Duration;
 
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 use super::clock::{self, SharedTime};
 use crate::config::{Settings, ZeroCopy};
@@ -91,7 +91,7 @@ impl Policy {
         let mut control = Control([0; _]);
         let flags = MsgFlags::MSG_ERRQUEUE | MsgFlags::MSG_DONTWAIT;
         while let Ok(message) =
-            recvmsg::<SockaddrStorage>(fd, &mut [] as &mut [IoSliceMut; 0], Some(&mut control.0), flags)
+            recvmsg::<()>(fd, &mut [] as &mut [IoSliceMut; 0], Some(&mut control.0), flags)
         {
             for item in message.cmsgs().into_iter().flatten() {
                 if let ControlMessageOwned::Ipv4RecvErr(error, _) | ControlMessageOwned::Ipv6RecvErr(error, _) =

@@ -44,6 +44,9 @@ pub const STAGING_BYTES: usize = EAGER_MAX + 2 * frame::HEADER_BYTES;
 const EAGER_RING: usize = 4 * EAGER_MAX;
 /// Copying this many bytes costs more than a system call, or a slice, of their own.
 const WORTH_A_CALL: usize = 16 << 10;
+/// After this many eager messages in a row the receiver stops volunteering credit, which would
+/// double their packets, and the sender asks when it next needs some.
+const EAGER_STREAK: u32 = 4;
 /// How many messages a sender may run ahead of the receives that it knows are done.
 const MESSAGE_WINDOW: u64 = 128;
 

@@ -9,8 +9,8 @@ use super::flow::{Flow, Flows};
 use super::frame::{Ack, Chunk, Frame, HEADER_BYTES, Oversize};
 use super::tally::{Tally, Wait};
 use super::{
-    EAGER_MAX, EAGER_RING, Failure, FlowId, MAX_REQUESTS, MESSAGE_WINDOW, ReadPlan, Region, STAGING_BYTES,
-    WORTH_A_CALL,
+    EAGER_MAX, EAGER_RING, EAGER_STREAK, Failure, FlowId, MAX_REQUESTS, MESSAGE_WINDOW, ReadPlan, Region,
+    STAGING_BYTES, WORTH_A_CALL,
 };
 
 /// While the sender holds this much unused credit, more can wait for the next acknowledgement.
@@ -74,6 +74,7 @@ pub(super) struct Receiver<R> {
     /// One past the highest message seen, and its size.
     started: u64,
     latest_size: u32,
+    eager_streak: u32,
     /// One past the last receive that is large enough to need credit.
     credit_needed: u64,
     /// What the last acknowledgement gave as `posted`.
@@ -98,6 +99,7 @@ impl<R: Region> Receiver<R> {
             stash: Vec::new(),
             started: 0,
             latest_size: 0,
+            eager_streak: 0,
             credit_needed: 0,
             advertised: 0,
             reported: 0,
@@ -172,6 +174,8 @@ impl<R: Region> Receiver<R> {
         if let Frame::Data(chunk) = frame {
             flow.inbox.bulk = !chunk.is_eager() || chunk.len as usize >= WORTH_A_CALL;
             self.admit(&chunk)?;
+        } else {
+            self.eager_streak = 0;
         }
         self.handle_placed(flow, 0);
         Ok(())
@@ -187,6 +191,7 @@ impl<R: Region> Receiver<R> {
         }
         if chunk.message >= self.started {
             (self.started, self.latest_size) = (chunk.message + 1, chunk.total);
+            self.eager_streak = if chunk.is_eager() { self.eager_streak.saturating_add(1) } else { 0 };
         }
         let slot = self.slot(chunk.message);
         match (slot.missing, &slot.region) {
@@ -285,7 +290,7 @@ impl<R: Region> Receiver<R> {
     /// Volunteers an acknowledgement if the sender may be waiting for credit or for stash.
     pub fn review_credit(&mut self, flows: &mut Flows) {
         let short = self.advertised < self.started + AMPLE_CREDIT || self.latest_size >= PROMPT_CREDIT_FROM;
-        if (short && self.credit_needed > self.advertised)
+        if (short && self.credit_needed > self.advertised && self.eager_streak < EAGER_STREAK)
             || self.freed_bytes >= REPORT_FREED_BYTES
             || self.posted - self.advertised >= REPORT_FREED_MESSAGES
         {

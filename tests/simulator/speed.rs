@@ -3,9 +3,12 @@
 
 use std::time::Duration;
 
+use nccl_net_braid::protocol::EAGER_MAX;
+use nccl_net_braid::protocol::frame::HEADER_BYTES;
+
 use crate::caller::Message;
 use crate::world::{Incident, Scenario, World};
-use crate::{MIB, RECEIVER, SENDER, ms, scenario};
+use crate::{MIB, RECEIVER, SENDER, ms, scenario, survive};
 
 struct Figures {
     gbit: f64,
@@ -39,6 +42,16 @@ fn capped(link_gbit: f64, flow_gbit: f64, comms: usize) -> Scenario {
 fn a_clean_link_keeps_one_flow() {
     let figures = measure(capped(10.0, 10.0, 1), ms(100), ms(1000));
     assert!(figures.gbit > 9.8 && figures.flows == 1, "{} Gbit/s on {} flows", figures.gbit, figures.flows);
+}
+
+#[test]
+fn small_messages_in_large_slots_draw_no_credit_until_a_large_one_needs_it() {
+    let mut script = vec![Message { room: MIB, ..Message::of(8) }; 480];
+    script.push(Message::of(EAGER_MAX + 1));
+    let world = survive(scenario(script));
+    let answers = world.connections[0].pipes[RECEIVER].sent / HEADER_BYTES;
+    let finished = *world.ends[RECEIVER].caller.done_at.last().unwrap();
+    assert!(answers < 40 && finished < ms(1), "{answers} answers, finished at {finished:?}");
 }
 
 #[test]

@@ -406,6 +406,6 @@ impl Host for Surroundings<'_> {
     }
 
     fn spare_flows(&self) -> isize {
-        self.link.reactor.spare_flows()
+        self.link.reactor.spare_flows(self.cpu_bound())
     }
 }

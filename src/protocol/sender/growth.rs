@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::{Host, Time};
+use crate::protocol::{EAGER_MAX, Host, Time};
 
 /// A measurement covers at least this much time with chunks in flight...
 const EPOCH: Duration = Duration::from_millis(12);
@@ -28,6 +28,10 @@ const BUSY_SHARE: f64 = 0.55;
 const WORTHWHILE_GAIN: f64 = 1.25;
 /// Fewer flows are as good if they keep this share of the throughput.
 const HARMLESS_LOSS: f64 = 0.95;
+/// A flow below 2 Gbit/s cannot be what fills a core, however busy other work keeps that core.
+const CPU_BOUND_RATE: f64 = 250e6;
+/// Small chunks that arrive this soon are not queueing behind each other.
+const QUICK_DELIVERY: Duration = Duration::from_micros(150);
 /// The pause between trials, which grows while they change nothing.
 const FIRST_REST: Duration = Duration::from_millis(100);
 const REST_GROWTH: u32 = 3;
@@ -51,6 +55,7 @@ struct Measure {
     rate: f64,
     /// How many flows had work, on average, while any had.
     working: f64,
+    latency_bound: bool,
 }
 
 impl Measure {
@@ -73,6 +78,7 @@ enum Phase {
 #[derive(Debug, Default)]
 struct Epoch {
     bytes: u64,
+    deliveries: u32,
     /// Summed over the flows.
     worked: Duration,
     busy_for: Duration,
@@ -122,6 +128,7 @@ impl Growth {
 
     pub fn handle_delivered(&mut self, bytes: u64, took: Duration) {
         self.epoch.bytes += bytes;
+        self.epoch.deliveries = self.epoch.deliveries.saturating_add(1);
         self.epoch.worked += took;
     }
 
@@ -151,7 +158,7 @@ impl Growth {
     }
 
     fn end_epoch(&mut self) -> Option<Measure> {
-        let Epoch { bytes, worked, busy_for } = self.epoch;
+        let Epoch { bytes, deliveries, worked, busy_for } = self.epoch;
         (busy_for >= if bytes >= EPOCH_BYTES { EPOCH } else { LONGEST_EPOCH }).then(|| {
             self.epoch = Epoch::default();
             let worked = worked.max(busy_for);
@@ -159,6 +166,8 @@ impl Growth {
                 flows: self.wanted,
                 rate: bytes as f64 / worked.as_secs_f64(),
                 working: worked.div_duration_f64(busy_for),
+                latency_bound: bytes <= u64::from(deliveries) * EAGER_MAX as u64
+                    && worked < deliveries * QUICK_DELIVERY,
             }
         })
     }
@@ -212,7 +221,8 @@ impl Growth {
     fn try_more(&mut self, baseline: Measure, host: &impl Host, now: Time) -> bool {
         let goal = (2 * self.wanted).max(if self.cap.is_some() { FEW_FLOWS } else { 0 }).min(self.most);
         let more = (goal - self.wanted).min(host.spare_flows().max(0) as usize);
-        let worthwhile = more > 0 && baseline.needs_all_flows() && !host.cpu_bound();
+        let cpu_bound = baseline.rate >= CPU_BOUND_RATE && host.cpu_bound();
+        let worthwhile = more > 0 && baseline.needs_all_flows() && !baseline.latency_bound && !cpu_bound;
         if worthwhile {
             self.start(self.wanted + more, baseline, now);
         }

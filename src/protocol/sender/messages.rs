@@ -6,7 +6,9 @@ use std::ops::Range;
 use crate::protocol::cells::Cells;
 use crate::protocol::frame::Chunk;
 use crate::protocol::receiver::grow_ring;
-use crate::protocol::{Batch, EAGER_MAX, EAGER_RING, MESSAGE_WINDOW, Part, Region, Tally, WORTH_A_CALL};
+use crate::protocol::{
+    Batch, EAGER_MAX, EAGER_RING, EAGER_STREAK, MESSAGE_WINDOW, Part, Region, Tally, WORTH_A_CALL,
+};
 
 #[derive(Debug)]
 struct Message<R> {
@@ -44,6 +46,7 @@ pub(super) struct Messages<R> {
     credit: u64,
     ring: Vec<u8>,
     ring_head: usize,
+    eager_streak: u32,
     /// Messages from this one on were taken back, and are never sent.
     limit: u64,
 }
@@ -60,6 +63,7 @@ impl<R: Region> Messages<R> {
             credit: 0,
             ring: Vec::new(),
             ring_head: 0,
+            eager_streak: 0,
             limit: u64::MAX,
         }
     }
@@ -136,7 +140,8 @@ impl<R: Region> Messages<R> {
         }
     }
 
-    pub fn admit(&mut self) {
+    /// Returns whether to ask for credit, which the receiver has stopped volunteering.
+    pub fn admit(&mut self) -> bool {
         while self.admitted < self.posted().min(self.base + MESSAGE_WINDOW).min(self.limit) {
             let index = (self.admitted - self.base) as usize;
             if self.window[index].is_eager() {
@@ -145,11 +150,16 @@ impl<R: Region> Messages<R> {
                 grow_ring(&mut self.ring, at % EAGER_RING + size);
                 self.window[index].region.read(&mut self.ring[at % EAGER_RING..][..size]);
                 self.window[index].ring_at = Some(at);
-            } else if self.admitted >= self.credit {
-                break;
+                self.eager_streak = self.eager_streak.saturating_add(1);
+            } else {
+                let must_ask = std::mem::take(&mut self.eager_streak) >= EAGER_STREAK;
+                if self.admitted >= self.credit {
+                    return must_ask;
+                }
             }
             self.admitted += 1;
         }
+        false
     }
 
     fn place_in_ring(&mut self, size: usize) -> Option<usize> {

@@ -46,7 +46,9 @@ fn window(flow: &Flow, lone: bool, round_trip: Duration) -> f64 {
 
 impl<R: Region> Sender<R> {
     pub(super) fn schedule(&mut self, flows: &mut Flows, tally: &mut Tally, now: Time) {
-        self.messages.admit();
+        if self.messages.admit() {
+            super::health::probe_an_idle_flow(flows, now);
+        }
         let active = flows.iter().filter(|flow| is_active(flow)).count();
         let lone = active == 1;
         while let Some((message, unsent)) = self.messages.next_unsent() {
