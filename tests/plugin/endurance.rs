@@ -122,7 +122,12 @@ fn cycle(hundreds: usize) {
     };
     (0..hundreds.min(10)).for_each(|_| hundred_cycles());
     let before = Usage::at_rest(&rank);
-    (0..hundreds).for_each(|_| hundred_cycles());
+    for hundred in 1..=hundreds {
+        hundred_cycles();
+        if hundred % 20 == 0 {
+            println!("after {hundred}00 cycles: {:?}", Usage::at_rest(&rank));
+        }
+    }
     Usage::assert_flat(&rank, &before, || 0);
     rank.assert_no_warning();
 }
@@ -133,7 +138,7 @@ fn hundreds_of_connect_and_close_cycles() {
 }
 
 #[test]
-#[ignore = "takes half a minute"]
+#[ignore = "takes a minute"]
 fn ten_thousand_connect_and_close_cycles() {
     cycle(100);
 }
