@@ -149,11 +149,10 @@ impl World {
                             .for_each(|end| self.ends[end].connections.push(connection));
                     }
                     Action::Close { flow, flush } => {
-                        self.close(
-                            self.connection_of(end, flow).expect("an unknown flow was closed"),
-                            side,
-                            flush,
-                        );
+                        // A flow that was turned away as it arrived has no socket.
+                        if let Some(connection) = self.connection_of(end, flow) {
+                            self.close(connection, side, flush);
+                        }
                     }
                 }
             } else if let Some(flow) = self.ends[end].endpoint.poll_writable() {
