@@ -9,7 +9,7 @@ use nccl_net_braid::protocol::{
 
 /// A buffer that holds nothing, and only checks the bounds of what is stored in it.
 #[derive(Clone)]
-struct Bounds(usize);
+pub struct Bounds(usize);
 
 impl Region for Bounds {
     fn size(&self) -> usize {
