@@ -59,13 +59,7 @@ fn survive(scenario: Scenario) -> World {
     let world = World::new(scenario).run(10 * HOUR);
     for (index, end) in world.ends.iter().enumerate() {
         let outcome = (end.caller.done_at.len(), end.caller.failure, end.endpoint.is_over());
-        assert_eq!(
-            outcome,
-            (world.scenario.script.len(), None, true),
-            "at {:?}, end {index} is {:?}",
-            world.now,
-            end.endpoint
-        );
+        assert_eq!(outcome, (world.scenario.script.len(), None, true), "end {index} at {:?}", world.now);
     }
     world
 }

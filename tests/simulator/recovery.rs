@@ -52,11 +52,12 @@ fn losing_every_flow_costs_milliseconds() {
 
 #[test]
 fn a_lone_flow_that_turns_slow_is_replaced() {
-    let mut scenario = stream_with(Incident::All(Fault::Slow));
-    scenario.script = vec![Message::of(MIB); 12_000];
-    scenario.incidents[0].0 = ms(8000);
-    let finished = *survive(scenario).ends[RECEIVER].caller.done_at.last().unwrap();
-    assert!(finished < ms(10_500), "{finished:?}, against 10.07 s at full speed");
+    for max_flows in [1, 64] {
+        let incidents = vec![(ms(8000), Incident::All(Fault::Slow))];
+        let world = survive(Scenario { incidents, max_flows, ..scenario(vec![Message::of(MIB); 12_000]) });
+        let finished = *world.ends[RECEIVER].caller.done_at.last().unwrap();
+        assert!(finished < ms(10_500), "{finished:?}, against 10.07 s at full speed");
+    }
 }
 
 #[test]

@@ -44,6 +44,8 @@ const FEW_FLOWS: usize = 8;
 /// next factor starts a trial at once.
 const NO_MAJORITY: usize = 2;
 const COLLAPSE_FACTOR: f64 = 4.0;
+/// 10 Mbit/s: a lone flow this slow is suspect even if it was never faster.
+const CRAWL: f64 = 1.25e6;
 /// The share of the best recent rate that is remembered from one epoch to the next.
 const PEAK_MEMORY: f64 = 0.9;
 
@@ -180,6 +182,9 @@ impl Growth {
         if due && std::mem::take(&mut self.shrink_next) && measure.flows > self.least {
             // If a quarter does as well, half is enough.
             self.start(measure.flows / 4, measure, now);
+        } else if self.most == 1 && (collapsed || (due && measure.rate < CRAWL)) {
+            // Only a rival can show that a lone flow is slow. The better of the two stays.
+            self.start(2, measure, now);
         } else if due || collapsed || at_the_cap {
             let started = self.try_more(measure, host, now);
             if due && !started {
@@ -220,7 +225,7 @@ impl Growth {
 
     fn try_more(&mut self, baseline: Measure, host: &impl Host, now: Time) -> bool {
         let goal = (2 * self.wanted).max(if self.cap.is_some() { FEW_FLOWS } else { 0 }).min(self.most);
-        let more = (goal - self.wanted).min(host.spare_flows().max(0) as usize);
+        let more = goal.saturating_sub(self.wanted).min(host.spare_flows().max(0) as usize);
         let cpu_bound = baseline.rate >= CPU_BOUND_RATE && host.cpu_bound();
         let worthwhile = more > 0 && baseline.needs_all_flows() && !baseline.latency_bound && !cpu_bound;
         if worthwhile {
@@ -241,7 +246,7 @@ impl Growth {
     }
 
     fn rest_with(&mut self, flows: usize, now: Time) {
-        self.wanted = flows.max(self.least);
+        self.wanted = flows.clamp(self.least, self.most);
         self.phase = Phase::Resting { until: now + self.rest };
         self.rest = (self.rest * REST_GROWTH).min(LONGEST_REST);
     }
