@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::clock::SharedTime;
+use super::clock::{self, SharedTime};
 use super::engine::Engine;
 use super::link::Link;
 use super::poller::{Poller, Waker};
@@ -21,11 +21,16 @@ use crate::sync::lock;
 /// The key of an event that belongs to no flow.
 pub(super) const WAKER_KEY: usize = usize::MAX;
 
+/// A timer may be late by this part of its length.
+const TIMER_SLACK_SHARE: u32 = 8;
+
 /// A flow that needs attention.
 pub(super) type Job = (Arc<Link>, FlowId);
 
 struct Timer {
     at: Time,
+    /// The time asked for, by which the link knows its newest timer.
+    asked: Time,
     link: Weak<Link>,
 }
 
@@ -129,8 +134,11 @@ impl Lane {
         self.load.load(Relaxed)
     }
 
-    pub fn set_timer(&self, at: Time, link: Weak<Link>) {
-        self.add_to_agenda(at, |agenda| agenda.timers.push(Timer { at, link }));
+    /// Timers are put off onto a grid, so that those of many links share one wake-up.
+    pub fn set_timer(&self, asked: Time, link: Weak<Link>) {
+        let slack = (asked.saturating_sub(clock::now()) / TIMER_SLACK_SHARE).as_nanos() as u64;
+        let at = Time::from_nanos((asked.as_nanos() as u64).next_multiple_of(1 << slack.max(1).ilog2()));
+        self.add_to_agenda(at, |agenda| agenda.timers.push(Timer { at, asked, link }));
     }
 
     pub fn hand_over(&self, link: Weak<Link>, flow: FlowId) {
@@ -156,7 +164,7 @@ impl Lane {
         let mut agenda = lock(&self.agenda);
         writes.extend(agenda.handed_over.drain(..).filter_map(|(link, flow)| Some((link.upgrade()?, flow))));
         while agenda.timers.peek().is_some_and(|timer| timer.at <= now) {
-            expired.extend(agenda.timers.pop().and_then(|timer| Some((timer.link.upgrade()?, timer.at))));
+            expired.extend(agenda.timers.pop().and_then(|timer| Some((timer.link.upgrade()?, timer.asked))));
         }
         self.due.set(agenda.timers.peek().map_or(Time::MAX, |timer| timer.at));
     }

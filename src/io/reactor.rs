@@ -25,7 +25,7 @@ const DESCRIPTOR_SHARE: u64 = 4;
 /// Far more than any link needs: 400 Gbit/s in flows of 400 Mbit/s.
 const MOST_SPARE_FLOWS: u64 = 1024;
 /// Among hundreds of comms on a saturated core each looks capped, though more flows help none.
-const SPARE_FLOWS_OF_A_BUSY_CORE: usize = 256;
+const FLOWS_OF_A_BUSY_CORE: usize = 256;
 /// After descriptors or ports ran out, comms shed flows for this long.
 const SHORTAGE_LASTS: Duration = Duration::from_secs(5);
 
@@ -40,6 +40,7 @@ pub(crate) struct Reactor {
     lanes: Mutex<Vec<(libc::pthread_t, Weak<Lane>)>>,
     pub(super) pool: Pool,
     pub(super) zero_copy: Arc<Policy>,
+    pub(super) links: AtomicUsize,
     /// Flows beyond the first of each link.
     pub(super) spare_in_use: AtomicUsize,
     spare_budget: usize,
@@ -60,6 +61,7 @@ impl Reactor {
             lanes: Mutex::default(),
             pool: Pool::new(seats),
             zero_copy,
+            links: AtomicUsize::new(0),
             spare_in_use: AtomicUsize::new(0),
 
             spare_budget: (host::descriptor_limit() / DESCRIPTOR_SHARE).min(MOST_SPARE_FLOWS) as usize,
@@ -116,8 +118,11 @@ impl Reactor {
     }
 
     pub(super) fn spare_flows(&self, cpu_bound: bool) -> isize {
-        let budget =
-            if cpu_bound { self.spare_budget.min(SPARE_FLOWS_OF_A_BUSY_CORE) } else { self.spare_budget };
+        let budget = if cpu_bound {
+            self.spare_budget.min(FLOWS_OF_A_BUSY_CORE.saturating_sub(self.links.load(Relaxed)))
+        } else {
+            self.spare_budget
+        };
         let in_use = self.spare_in_use.load(Relaxed) as isize;
         // Comms that grow at the same moment may overshoot a little, which is no reason to shed.
         if self.is_short() { -1 } else { (budget as isize - in_use).max(0) }

@@ -35,6 +35,7 @@ pub(super) struct Wires {
 
 impl Wires {
     pub fn new(reactor: Arc<Reactor>) -> Self {
+        reactor.links.fetch_add(1, Relaxed);
         Self { slots: Vec::new(), reactor, spare: 0 }
     }
 
@@ -121,5 +122,6 @@ impl Drop for Wires {
     fn drop(&mut self) {
         self.slots.clear();
         self.recount();
+        self.reactor.links.fetch_sub(1, Relaxed);
     }
 }

@@ -97,6 +97,7 @@ pub(super) struct Growth {
     /// A flow's rate on an uncrowded link, once a trial has shown that flows are capped.
     cap: Option<f64>,
     peak: f64,
+    was_quick: bool,
     epoch: Epoch,
     busy_since: Option<Time>,
 }
@@ -112,6 +113,7 @@ impl Growth {
             shrink_next: false,
             cap: None,
             peak: 0.0,
+            was_quick: true,
             epoch: Epoch::default(),
             busy_since: None,
         }
@@ -164,12 +166,14 @@ impl Growth {
         (busy_for >= if bytes >= EPOCH_BYTES { EPOCH } else { LONGEST_EPOCH }).then(|| {
             self.epoch = Epoch::default();
             let worked = worked.max(busy_for);
+            // One slow epoch may be a thread that lost its core.
+            let quick = worked < deliveries * QUICK_DELIVERY;
+            let was_quick = std::mem::replace(&mut self.was_quick, quick);
             Measure {
                 flows: self.wanted,
                 rate: bytes as f64 / worked.as_secs_f64(),
                 working: worked.div_duration_f64(busy_for),
-                latency_bound: bytes <= u64::from(deliveries) * EAGER_MAX as u64
-                    && worked < deliveries * QUICK_DELIVERY,
+                latency_bound: bytes <= u64::from(deliveries) * EAGER_MAX as u64 && (quick || was_quick),
             }
         })
     }

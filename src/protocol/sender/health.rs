@@ -35,6 +35,9 @@ const MOST_DOUBLINGS: u32 = 16;
 /// it has recovered. After the next time without one it is measured with filler.
 const SHUNNED_FACTOR: f64 = 1.5;
 const STALE_AFTER: Duration = Duration::from_millis(100);
+/// On a saturated core, answers are late because threads are, and probes only add to their work.
+/// A lone flow then waits this long, which is still soon enough to find a silence on time.
+const BUSY_RETICENCE: Duration = Duration::from_millis(25);
 /// Probes back off to this, which bounds how long a fault hides behind a late peer.
 pub(super) const MAX_PROBE_GAP: Duration = Duration::from_millis(400);
 /// Reviews are no closer than this, to bound their cost.
@@ -54,6 +57,8 @@ pub(super) struct Health {
     /// Flows given up since a chunk last arrived. Each doubles the time that the next is allowed,
     /// or on a network slower than expected no chunk would ever get through.
     fruitless: u32,
+    /// The least wait before asking for news.
+    reticence: Duration,
 }
 
 pub(super) fn probe(flow: &mut Flow, filler: u32, dirty: &mut FlowSet, now: Time) {
@@ -79,7 +84,7 @@ impl Health {
 
     /// How long to wait for news before asking for it.
     pub fn patience(&self) -> Duration {
-        2 * (LATE_SLACK + self.usual_answer.max(self.round_trip()))
+        self.reticence.max(2 * (LATE_SLACK + self.usual_answer.max(self.round_trip())))
     }
 
     pub fn sample_round_trip(&mut self, trip: Duration, now: Time) {
@@ -120,6 +125,7 @@ impl Health {
     ) -> Option<Time> {
         share_typical_rates(flows);
         let mut active = flows.iter().filter(|flow| is_active(flow)).count();
+        self.reticence = if active == 1 && host.cpu_bound() { BUSY_RETICENCE } else { Duration::ZERO };
         let best_rate = flows.iter().map(|flow| flow.outbox.gauge.rate()).fold(0.0, f64::max);
         let busy = flows.iter().any(|flow| flow.outbox.awaited_chunks > 0);
         let mut next: Option<Time> = None;
@@ -154,8 +160,9 @@ impl Health {
             }
             let Some((since, bytes)) = flow.outbox.awaited() else { return };
             let expected = flow.outbox.gauge.expected(bytes.max(MIN_CHUNK as u64)) * (1 << self.fruitless);
-            let allowance =
-                self.round_trip().max(self.usual_answer) + LATE_SLACK + expected.mul_f32(LATE_FACTOR);
+            let allowance = self.round_trip().max(self.usual_answer).max(self.reticence)
+                + LATE_SLACK
+                + expected.mul_f32(LATE_FACTOR);
             let age = now.saturating_sub(since);
             if age >= self.silence_limit() {
                 flow.silent = self.is_silent(flow, host, now);
