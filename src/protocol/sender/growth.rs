@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::{EAGER_MAX, Host, Time};
+use crate::protocol::{Host, Time};
 
 /// A measurement covers at least this much time with chunks in flight...
 const EPOCH: Duration = Duration::from_millis(12);
@@ -57,7 +57,10 @@ struct Measure {
     rate: f64,
     /// How many flows had work, on average, while any had.
     working: f64,
-    latency_bound: bool,
+    /// Every message was an eager one.
+    small: bool,
+    /// They arrived too soon to have queued.
+    quick: bool,
 }
 
 impl Measure {
@@ -81,6 +84,7 @@ enum Phase {
 struct Epoch {
     bytes: u64,
     deliveries: u32,
+    large: bool,
     /// Summed over the flows.
     worked: Duration,
     busy_for: Duration,
@@ -130,7 +134,8 @@ impl Growth {
         self.busy_since = busy.then_some(now);
     }
 
-    pub fn handle_delivered(&mut self, bytes: u64, took: Duration) {
+    pub fn handle_delivered(&mut self, bytes: u64, took: Duration, large: bool) {
+        self.epoch.large |= large;
         self.epoch.bytes += bytes;
         self.epoch.deliveries = self.epoch.deliveries.saturating_add(1);
         self.epoch.worked += took;
@@ -162,7 +167,7 @@ impl Growth {
     }
 
     fn end_epoch(&mut self) -> Option<Measure> {
-        let Epoch { bytes, deliveries, worked, busy_for } = self.epoch;
+        let Epoch { bytes, deliveries, large, worked, busy_for } = self.epoch;
         (busy_for >= if bytes >= EPOCH_BYTES { EPOCH } else { LONGEST_EPOCH }).then(|| {
             self.epoch = Epoch::default();
             let worked = worked.max(busy_for);
@@ -173,7 +178,8 @@ impl Growth {
                 flows: self.wanted,
                 rate: bytes as f64 / worked.as_secs_f64(),
                 working: worked.div_duration_f64(busy_for),
-                latency_bound: bytes <= u64::from(deliveries) * EAGER_MAX as u64 && (quick || was_quick),
+                small: !large,
+                quick: quick || was_quick,
             }
         })
     }
@@ -182,7 +188,7 @@ impl Growth {
     fn watch(&mut self, measure: Measure, due: bool, host: &impl Host, now: Time) {
         let collapsed = measure.flows <= NO_MAJORITY && measure.rate * COLLAPSE_FACTOR < self.peak;
         self.peak = if collapsed { measure.rate } else { measure.rate.max(self.peak * PEAK_MEMORY) };
-        let at_the_cap = self.cap.is_some_and(|cap| measure.rate >= cap * NEAR_THE_CAP);
+        let at_the_cap = !measure.small && self.cap.is_some_and(|cap| measure.rate >= cap * NEAR_THE_CAP);
         if due && std::mem::take(&mut self.shrink_next) && measure.flows > self.least {
             // If a quarter does as well, half is enough.
             self.start(measure.flows / 4, measure, now);
@@ -209,8 +215,9 @@ impl Growth {
             .filter(|_| baseline.flows >= FEW_FLOWS)
             .map_or(baseline.rate, |cap| cap.max(baseline.rate));
         let gained = result.throughput() > baseline.throughput() * WORTHWHILE_GAIN;
-        if result.rate >= full_rate * RATE_HELD && result.needs_all_flows() {
-            if result.flows <= FEW_FLOWS || self.cap.is_none() {
+        let capped = result.rate >= full_rate * RATE_HELD && result.needs_all_flows();
+        if capped || (result.small && gained) {
+            if capped && (result.flows <= FEW_FLOWS || self.cap.is_none()) {
                 // The lower figure, since new flows start with a burst.
                 self.cap = Some(self.cap.map_or(result.rate, |cap| cap.min(result.rate)));
             }
@@ -231,7 +238,9 @@ impl Growth {
         let goal = (2 * self.wanted).max(if self.cap.is_some() { FEW_FLOWS } else { 0 }).min(self.most);
         let more = goal.saturating_sub(self.wanted).min(host.spare_flows().max(0) as usize);
         let cpu_bound = baseline.rate >= CPU_BOUND_RATE && host.cpu_bound();
-        let worthwhile = more > 0 && baseline.needs_all_flows() && !baseline.latency_bound && !cpu_bound;
+        // A few small messages take turns on many flows, and can use up the cap of each.
+        let limited = if baseline.small { !baseline.quick } else { baseline.needs_all_flows() };
+        let worthwhile = more > 0 && limited && !cpu_bound;
         if worthwhile {
             self.start(self.wanted + more, baseline, now);
         }

@@ -125,7 +125,7 @@ impl<R: Region> Sender<R> {
         let delivery = flow.outbox.handle_consumed(ack.consumed, &mut self.messages, now);
         if let Some(delivery) = delivery.map_err(Failure::Violation)? {
             if delivery.useful > 0 {
-                self.growth.handle_delivered(delivery.useful, delivery.took);
+                self.growth.handle_delivered(delivery.useful, delivery.took, delivery.carried_large);
             }
             self.health.handle_delivery(flow, &delivery, now);
         }

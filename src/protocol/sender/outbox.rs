@@ -56,6 +56,7 @@ pub(super) struct Delivery {
     /// Of `bytes`, the payload that no other flow was asked to carry.
     pub useful: u64,
     pub carried_filler: bool,
+    pub carried_large: bool,
     /// How long the flow worked on them.
     pub took: Duration,
     /// The last of the frames.
@@ -175,12 +176,14 @@ impl Outbox {
                     bytes: 0,
                     useful: 0,
                     carried_filler: false,
+                    carried_large: false,
                     took,
                     last: entry,
                 });
                 sum.bytes += entry.size();
                 sum.useful += if entry.is_awaited_chunk() { entry.frame.payload() as u64 } else { 0 };
                 sum.carried_filler |= matches!(entry.frame, Frame::Probe { filler: 1.. });
+                sum.carried_large |= matches!(entry.frame, Frame::Data(chunk) if !chunk.is_eager());
                 sum.last = entry;
             }
         }
