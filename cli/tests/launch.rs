@@ -141,7 +141,10 @@ fn links_flows_and_stragglers_are_held_to_their_rates() {
 fn an_emulated_network_is_gone_after_any_signal() {
     let Some(()) = namespaces() else { return };
     for sent in [Signal::SIGINT, Signal::SIGKILL] {
-        let mut job = start(&mut braid("perf all_reduce -e 1M -n 2000 --ranks 3 --net drifting"));
+        // A script's background jobs, of which this test may be one, start with SIGINT ignored.
+        let mut interruptible = command("env", "--default-signal=INT");
+        let words = "perf all_reduce -e 1M -n 2000 --ranks 3 --net drifting";
+        let mut job = start(interruptible.arg(BRAID).args(words.split(' ')));
         let pids = job.rank_pids();
         let namespace = |pid: &i32| std::fs::read_link(format!("/proc/{pid}/ns/net")).unwrap();
         let names: std::collections::HashSet<_> = pids.iter().chain([&job.pid()]).map(namespace).collect();
