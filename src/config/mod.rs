@@ -132,8 +132,8 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_ZEROCOPY",
         default: "auto",
         accepts: "auto, on or off",
-        purpose: "Sends large chunks without copying them. auto backs off when the kernel copies anyway or \
-                  cannot pin the memory.",
+        purpose: "Sends large messages without copying them. Where the kernel copies anyway or cannot pin the \
+                  memory, auto lends the pages through a pipe, and failing that copies them.",
         apply: |to, text| {
             values::or_word(text, "auto", values::switch).map(|on| {
                 to.zero_copy = on.map_or(ZeroCopy::Auto, |on| if on { ZeroCopy::On } else { ZeroCopy::Off });
@@ -144,7 +144,7 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_ZEROCOPY_MIN",
         default: "64K",
         accepts: "a size such as 65536, 128K or 4M",
-        purpose: "The smallest chunk to send without copying; pinning costs more than copying a small one.",
+        purpose: "The smallest message to send without copying. Those of up to 64K are always copied.",
         apply: |to, text| values::size(text).map(|size| to.zero_copy_min = size),
     },
     Setting {

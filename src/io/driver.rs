@@ -9,8 +9,9 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use super::buffer::Buffer;
+use super::pipe::Pipe;
 use super::uring::Ring;
-use super::zerocopy::Policy;
+use super::zerocopy::{Method, Policy};
 use crate::config::{Io, Settings};
 use crate::protocol::Batch;
 
@@ -52,8 +53,8 @@ pub(super) enum Verb {
     Write,
     /// A write that the next one continues, so it need not make a packet of its own.
     WriteMore,
-    /// Of exactly one slice.
-    WriteZeroCopy,
+    /// Of memory that the kernel may read long after the call.
+    WriteZeroCopy(Method),
 }
 
 /// One read or write that does not wait.
@@ -100,7 +101,7 @@ impl Transfer {
     pub fn flags(&self) -> i32 {
         match self.verb {
             Verb::Read => libc::MSG_DONTWAIT,
-            Verb::Write | Verb::WriteZeroCopy => libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
+            Verb::Write | Verb::WriteZeroCopy(_) => libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
             Verb::WriteMore => libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE,
         }
     }
@@ -108,7 +109,8 @@ impl Transfer {
     /// # Safety
     /// As for [`Driver::run`].
     unsafe fn call(&mut self) {
-        let flags = self.flags() | if self.verb == Verb::WriteZeroCopy { libc::MSG_ZEROCOPY } else { 0 };
+        let flags = self.flags()
+            | if self.verb == Verb::WriteZeroCopy(Method::Flag) { libc::MSG_ZEROCOPY } else { 0 };
         // SAFETY: the caller vouches for the slices, and `self` does not move during the call.
         let moved = unsafe {
             match (self.verb, self.single()) {
@@ -122,8 +124,8 @@ impl Transfer {
     }
 }
 
-pub(super) fn slice(bytes: &[u8]) -> libc::iovec {
-    libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() }
+pub(super) fn slice<Byte>(bytes: &[Byte]) -> libc::iovec {
+    libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: size_of_val(bytes) }
 }
 
 pub(super) fn slice_mut(bytes: &mut [u8]) -> libc::iovec {
@@ -132,12 +134,14 @@ pub(super) fn slice_mut(bytes: &mut [u8]) -> libc::iovec {
 
 pub(super) struct Driver {
     ring: Option<Ring>,
+    /// Made when it is first needed.
+    pipe: Option<Pipe>,
 }
 
 impl Driver {
     /// Falls back to system calls if a ring cannot be had, as when descriptors have run out.
     pub fn new(kind: Kind) -> Self {
-        Self { ring: (kind == Kind::Uring).then(Ring::new).and_then(Result::ok) }
+        Self { ring: (kind == Kind::Uring).then(Ring::new).and_then(Result::ok), pipe: None }
     }
 
     /// How many transfers are best run together.
@@ -155,28 +159,50 @@ impl Driver {
             self.ring = None;
         }
         for transfer in transfers {
-            if transfer.outcome.is_none() {
-                // SAFETY: by this function's contract.
-                unsafe { transfer.call() };
+            match (transfer.outcome, transfer.verb) {
+                (Some(_), _) => {}
+                (None, Verb::WriteZeroCopy(Method::Pipe)) => {
+                    // SAFETY: by this function's contract.
+                    transfer.outcome = Some(unsafe { self.splice(transfer) });
+                }
+                // SAFETY: as above.
+                (None, _) => unsafe { transfer.call() },
             }
-            if transfer.verb == Verb::WriteZeroCopy
-                && let Some(Err(
-                    errno @ (libc::ENOBUFS | libc::ENOMEM | libc::EFAULT | libc::EINVAL | libc::EOPNOTSUPP),
-                )) = transfer.outcome
+            if let (Verb::WriteZeroCopy(method), Some(Err(errno))) = (transfer.verb, transfer.outcome)
+                && is_refusal(errno)
             {
-                zero_copy.handle_refused(errno);
+                zero_copy.handle_refused(method, errno);
                 transfer.verb = Verb::Write;
                 // SAFETY: by this function's contract.
                 unsafe { transfer.call() };
             }
         }
     }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn splice(&mut self, transfer: &Transfer) -> Result<usize, i32> {
+        let pipe = self.pipe.take().map_or_else(Pipe::new, Ok);
+        let pipe = pipe.map_err(|error| error.raw_os_error().unwrap_or(libc::EINVAL))?;
+        let mut slices = transfer.slices;
+        // SAFETY: by this function's contract.
+        let (pipe, outcome) = unsafe { pipe.send(transfer.fd, &mut slices[..transfer.count]) };
+        self.pipe = pipe;
+        outcome
+    }
+}
+
+/// Whether a zero-copy send failed for a reason other than its socket being full or broken. Such
+/// reasons are many: limits on pinning and on pipes, seccomp filters, memory without pages.
+fn is_refusal(errno: i32) -> bool {
+    use libc::{EAGAIN, ECONNABORTED, ECONNRESET, EHOSTUNREACH, EINTR, ENETUNREACH, EPIPE, ETIMEDOUT};
+    ![EAGAIN, EINTR, EPIPE, ECONNRESET, ECONNABORTED, ETIMEDOUT, EHOSTUNREACH, ENETUNREACH].contains(&errno)
 }
 
 /// How long a driver takes over a few small transfers on a private socket pair. It also proves
 /// that io_uring works, which a seccomp filter or an old kernel may prevent at any step.
 fn time(kind: Kind) -> io::Result<Duration> {
-    let mut driver = Driver { ring: (kind == Kind::Uring).then(Ring::new).transpose()? };
+    let mut driver = Driver { ring: (kind == Kind::Uring).then(Ring::new).transpose()?, pipe: None };
     let policy = Policy::new(&Settings::default());
     let (writer, reader) = UnixStream::pair()?;
     let mut bytes = [0; 64];

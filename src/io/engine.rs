@@ -2,7 +2,7 @@
 //!
 //! A link is locked to plan a transfer and to report it, never during it.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use nix::sys::epoll::{EpollEvent, EpollFlags};
@@ -13,9 +13,11 @@ use super::driver::{self, Driver, Kind, Transfer, Verb};
 use super::lane::{Job, Lane};
 use super::link::{Link, Outlet};
 use super::meter::Meter;
+use super::seal::Seal;
 use super::socket::Socket;
 use super::zerocopy::Policy;
-use crate::protocol::{Batch, EAGER_MAX, Part, ReadPlan, Region, STAGING_BYTES, Time};
+use crate::protocol::frame::{Frame, HEADER_BYTES};
+use crate::protocol::{Batch, Part, ReadPlan, Region, STAGING_BYTES, Time};
 
 /// Flows served in one turn; the others come first in the next.
 const EVENTS: usize = 64;
@@ -25,6 +27,7 @@ const READ_ROUNDS: usize = 4;
 /// An acknowledgement waits for a lull at most this long, well within what a sender allows.
 const LONGEST_DEFERRAL: Duration = Duration::from_micros(200);
 
+static INTACT_SEAL: LazyLock<[u8; HEADER_BYTES]> = LazyLock::new(|| Frame::Seal { intact: true }.encode());
 static PADDING: [u8; Part::<Buffer>::MAX_PADDING] = [0; _];
 
 pub(super) struct Engine {
@@ -210,12 +213,7 @@ impl Engine {
             for (link, flow) in self.writes.drain(..group) {
                 let batch = &mut self.batches[self.writing.len()];
                 if let Some(socket) = link.plan_write(flow, batch) {
-                    let zero_copy = self.zero_copy.threshold(now).filter(|_| socket.allows_zero_copy());
-                    let transfer = write_transfer(&socket, batch, zero_copy);
-                    if transfer.verb == Verb::WriteZeroCopy {
-                        self.zero_copy.handle_used(now);
-                    }
-                    self.transfers.push(transfer);
+                    self.transfers.push(write_transfer(&socket, batch, &link.seal, &self.zero_copy, now));
                     self.writing.push(((link, flow), socket));
                 }
             }
@@ -246,25 +244,40 @@ impl Engine {
     }
 }
 
-/// The kernel reads a zero-copy write long after the call, so such a write holds a payload alone:
-/// a header's memory is reused at once.
-fn write_transfer(socket: &Socket, batch: &Batch<Buffer>, zero_copy_from: Option<usize>) -> Transfer {
-    let goes_alone = |part: &Part<Buffer>| {
-        // An eager message is done, and its buffer reused, before the receiver has it.
-        matches!(part, Part::Payload { region, .. } if region.size() > EAGER_MAX)
-            && zero_copy_from.is_some_and(|smallest| part.size() >= smallest)
+/// The kernel reads a zero-copy write long after the call, so such a write holds only a payload and
+/// its seal: a header's memory is reused at once.
+fn write_transfer(
+    socket: &Socket,
+    batch: &Batch<Buffer>,
+    seal: &Seal,
+    policy: &Policy,
+    now: Time,
+) -> Transfer {
+    let parts = batch.parts();
+    let is_lent = |part: &Part<Buffer>| match part {
+        Part::Payload { region, .. } => policy.covers(region.size()),
+        Part::Seal { total, .. } => policy.covers(*total),
+        Part::Inline(_) | Part::Padding(_) => false,
     };
-    let (verb, count) = match batch.parts().iter().position(goes_alone) {
-        None => (Verb::Write, batch.parts().len()),
-        Some(0) => (Verb::WriteZeroCopy, 1),
-        Some(before) => (Verb::WriteMore, before),
+    let first_lent = parts.iter().position(is_lent);
+    let voidable = first_lent.and_then(|_| seal.bytes());
+    let method = voidable.and_then(|_| policy.method(socket.allows_zero_copy(), now));
+    let (verb, count) = match first_lent.zip(method) {
+        None => (Verb::Write, parts.len()),
+        Some((0, method)) => {
+            policy.handle_used(now);
+            (Verb::WriteZeroCopy(method), parts.iter().take_while(|part| is_lent(part)).count())
+        }
+        Some((before, _)) => (Verb::WriteMore, before),
     };
     let mut transfer = Transfer::new(socket.raw(), verb);
-    for part in &batch.parts()[..count] {
-        transfer.push(match part {
-            Part::Inline(bytes) => driver::slice(&batch.inline()[bytes.clone()]),
-            Part::Payload { region, bytes, .. } => region.iovec(bytes),
-            Part::Padding(len) => driver::slice(&PADDING[..*len]),
+    for part in &parts[..count] {
+        transfer.push(match (part, voidable) {
+            (Part::Inline(bytes), _) => driver::slice(&batch.inline()[bytes.clone()]),
+            (Part::Payload { region, bytes, .. }, _) => region.iovec(bytes),
+            (Part::Seal { bytes, .. }, Some(seal)) => driver::slice(&seal[bytes.clone()]),
+            (Part::Seal { bytes, .. }, None) => driver::slice(&INTACT_SEAL[bytes.clone()]),
+            (Part::Padding(len), _) => driver::slice(&PADDING[..*len]),
         });
     }
     transfer

@@ -8,7 +8,7 @@ use std::io;
 use io_uring::{IoUring, Probe, cqueue, opcode, squeue, types};
 
 use super::driver::{Transfer, Verb};
-use super::zerocopy::Policy;
+use super::zerocopy::{Method, Policy};
 
 /// Zero-copy notifications wait in the completion queue until the next submission.
 const COMPLETIONS: u32 = 1024;
@@ -38,14 +38,14 @@ impl Ring {
         ring.submitter().register_probe(&mut probe)?;
         Ok(Self {
             ring,
-            has_zero_copy: probe.is_supported(opcode::SendZc::CODE),
+            has_zero_copy: probe.is_supported(opcode::SendMsgZc::CODE),
             round: 0,
             fruitless: Vec::new(),
         })
     }
 
-    /// Runs at most [`WIDTH`](Self::WIDTH) transfers. After an error the ring must be dropped
-    /// unused; the transfers without an outcome were never started.
+    /// Runs at most [`WIDTH`](Self::WIDTH) transfers. Those left without an outcome were never
+    /// started. After an error the ring must be dropped unused.
     ///
     /// # Safety
     /// Every slice must be valid for its verb during the call.
@@ -53,8 +53,8 @@ impl Ring {
         self.round += 1;
         let mut awaited = 0;
         for (index, transfer) in transfers.iter_mut().enumerate() {
-            let entry =
-                entry(transfer, self.has_zero_copy).user_data(self.round * Self::WIDTH as u64 + index as u64);
+            let Some(entry) = entry(transfer, self.has_zero_copy) else { continue };
+            let entry = entry.user_data(self.round * Self::WIDTH as u64 + index as u64);
             // SAFETY: this function returns only when no entry that the kernel took is running.
             awaited += usize::from(unsafe { self.ring.submission().push(&entry) }.is_ok());
         }
@@ -87,17 +87,19 @@ impl Ring {
     }
 }
 
-fn entry(transfer: &mut Transfer, has_zero_copy: bool) -> squeue::Entry {
+/// `None` for what needs a system call: io_uring would hand a `splice` to a thread of its own.
+fn entry(transfer: &mut Transfer, has_zero_copy: bool) -> Option<squeue::Entry> {
     let (fd, flags) = (types::Fd(transfer.fd), transfer.flags());
     // No chunk comes near 4 GiB.
     let single = transfer.single().map(|slice| (slice.iov_base.cast::<u8>(), slice.iov_len as u32));
-    match (transfer.verb, single) {
+    Some(match (transfer.verb, single) {
         (Verb::Read, Some((start, len))) => opcode::Recv::new(fd, start, len).flags(flags).build(),
         (Verb::Read, None) => opcode::RecvMsg::new(fd, transfer.header()).flags(flags as u32).build(),
-        (Verb::WriteZeroCopy, Some((start, len))) if has_zero_copy => {
-            opcode::SendZc::new(fd, start, len).flags(flags).zc_flags(REPORT_USAGE).build()
+        (Verb::WriteZeroCopy(Method::Flag), _) if has_zero_copy => {
+            opcode::SendMsgZc::new(fd, transfer.header()).flags(flags as u32).ioprio(REPORT_USAGE).build()
         }
+        (Verb::WriteZeroCopy(_), _) => return None,
         (_, Some((start, len))) => opcode::Send::new(fd, start, len).flags(flags).build(),
         (_, None) => opcode::SendMsg::new(fd, transfer.header()).flags(flags as u32).build(),
-    }
+    })
 }

@@ -1,4 +1,4 @@
-//! Decides when to send without copying.
+//! Decides when, and how, to send without copying.
 //!
 //! A send is done when the receiver has the message, not when the kernel lets go of its pages.
 //! Only the loser of a resend can still hold them by then, and the receiver drops whatever that
@@ -14,7 +14,7 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use super::clock::{self, SharedTime};
 use crate::config::{Settings, ZeroCopy};
 use crate::log;
-use crate::protocol::Time;
+use crate::protocol::{EAGER_MAX, Time};
 
 /// A deferred copy costs more than a plain one, so `auto` tries again only this rarely.
 const RETRY_AFTER_COPY: Duration = Duration::from_secs(60);
@@ -27,25 +27,35 @@ const CODE_COPIED: u8 = 1;
 /// Holds one extended error and its address.
 const CONTROL_WORDS: usize = 16;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    /// `MSG_ZEROCOPY` or `SENDMSG_ZC`.
+    Flag,
+    /// What `auto` turns to where the kernel copies those.
+    Pipe,
+}
+
 #[derive(Debug)]
 pub(super) struct Policy {
     mode: ZeroCopy,
     smallest: usize,
-    resume_at: SharedTime,
+    /// For each method.
+    resume_at: [SharedTime; 2],
     used_until: SharedTime,
     told_of_copy: Once,
-    told_of_refusal: Once,
+    told_of_refusal: [Once; 2],
 }
 
 impl Policy {
     pub fn new(settings: &Settings) -> Self {
         Self {
             mode: settings.zero_copy,
-            smallest: settings.zero_copy_min,
-            resume_at: SharedTime::default(),
+            // An eager message is done, and its buffer reused, before the receiver has it.
+            smallest: settings.zero_copy_min.max(EAGER_MAX + 1),
+            resume_at: Default::default(),
             used_until: SharedTime::default(),
             told_of_copy: Once::new(),
-            told_of_refusal: Once::new(),
+            told_of_refusal: [Once::new(), Once::new()],
         }
     }
 
@@ -53,9 +63,17 @@ impl Policy {
         self.mode != ZeroCopy::Off
     }
 
-    /// The smallest payload to send without copying, unless none should be.
-    pub fn threshold(&self, now: Time) -> Option<usize> {
-        (self.is_enabled() && now >= self.resume_at.get()).then_some(self.smallest)
+    /// Whether the chunks of a message of this size are sent without copying.
+    pub fn covers(&self, size: usize) -> bool {
+        self.is_enabled() && size >= self.smallest
+    }
+
+    /// How to send them now, on a socket that `takes_flag` or not.
+    pub fn method(&self, takes_flag: bool, now: Time) -> Option<Method> {
+        [(Method::Flag, takes_flag), (Method::Pipe, self.mode == ZeroCopy::Auto)]
+            .into_iter()
+            .find(|&(method, allowed)| allowed && now >= self.resume_at[method as usize].get())
+            .map(|(method, _)| method)
     }
 
     pub fn handle_used(&self, now: Time) {
@@ -71,17 +89,18 @@ impl Policy {
     }
 
     pub fn handle_copied(&self) {
-        self.told_of_copy.call_once(|| log::info("zero-copy sends are copied by the kernel on this path"));
+        self.told_of_copy.call_once(|| log::info("MSG_ZEROCOPY sends are copied by the kernel on this path"));
         if self.mode == ZeroCopy::Auto {
-            self.resume_at.set(clock::now() + RETRY_AFTER_COPY);
+            self.resume_at[Method::Flag as usize].set(clock::now() + RETRY_AFTER_COPY);
         }
     }
 
-    pub fn handle_refused(&self, errno: i32) {
+    pub fn handle_refused(&self, method: Method, errno: i32) {
         let cause = std::io::Error::from_raw_os_error(errno);
-        self.told_of_refusal
+        self.told_of_refusal[method as usize]
             .call_once(|| log::info(&format!("a zero-copy send was refused ({cause}), and copied")));
-        self.resume_at.set(self.resume_at.get().max(clock::now() + RETRY_AFTER_REFUSAL));
+        let resume_at = &self.resume_at[method as usize];
+        resume_at.set(resume_at.get().max(clock::now() + RETRY_AFTER_REFUSAL));
     }
 
     /// Empties a socket's queue of `MSG_ZEROCOPY` notifications.
@@ -115,15 +134,32 @@ mod tests {
     }
 
     #[test]
-    fn only_auto_backs_off_when_the_kernel_copies() {
-        let [auto, on, off] = [ZeroCopy::Auto, ZeroCopy::On, ZeroCopy::Off].map(policy);
-        let start = clock::now();
-        assert_eq!((auto.threshold(start), off.threshold(start)), (Some(64 << 10), None));
+    fn auto_turns_to_the_pipe_when_the_kernel_copies_and_to_copying_when_that_is_refused() {
+        let (auto, start) = (policy(ZeroCopy::Auto), clock::now());
+        assert_eq!(
+            (auto.method(true, start), auto.method(false, start)),
+            (Some(Method::Flag), Some(Method::Pipe))
+        );
         auto.handle_copied();
+        assert_eq!(auto.method(true, start), Some(Method::Pipe));
+        auto.handle_refused(Method::Pipe, libc::EFAULT);
+        assert_eq!(auto.method(true, start), None);
+        assert_eq!(auto.method(true, clock::now() + RETRY_AFTER_COPY), Some(Method::Flag));
+    }
+
+    #[test]
+    fn on_gives_way_only_to_a_refusal() {
+        let (on, start) = (policy(ZeroCopy::On), clock::now());
         on.handle_copied();
-        assert_eq!((auto.threshold(start), on.threshold(start)), (None, Some(64 << 10)));
-        assert!(auto.threshold(clock::now() + RETRY_AFTER_COPY).is_some());
-        on.handle_refused(libc::ENOBUFS);
-        assert_eq!(on.threshold(start), None);
+        assert_eq!(on.method(true, start), Some(Method::Flag));
+        on.handle_refused(Method::Flag, libc::ENOBUFS);
+        assert_eq!(on.method(true, start), None);
+    }
+
+    #[test]
+    fn eager_messages_are_always_copied() {
+        let eager = Policy::new(&Settings { zero_copy_min: 1, ..Settings::default() });
+        assert!(!eager.covers(EAGER_MAX) && eager.covers(EAGER_MAX + 1));
+        assert!(!policy(ZeroCopy::Off).covers(usize::MAX));
     }
 }

@@ -355,7 +355,10 @@ impl<R: Region> Endpoint<R> {
                 continue;
             }
             match (&mut self.side, Frame::decode(&header).map_err(Failure::Violation)?) {
-                (Side::Receiver(receiver), frame @ (Frame::Data(_) | Frame::Probe { .. })) => {
+                (
+                    Side::Receiver(receiver),
+                    frame @ (Frame::Data(_) | Frame::Seal { .. } | Frame::Probe { .. }),
+                ) => {
                     // Parsing goes on, so that the flow stays in step and can carry the farewell.
                     if let Err(failure) = receiver.handle_frame(flow, frame) {
                         receiver.finish_read(&mut self.flows, id, &mut self.tally);

@@ -11,6 +11,7 @@ const DATA: u8 = 1;
 const PROBE: u8 = 2;
 const ACK: u8 = 3;
 const BYE: u8 = 4;
+const SEAL: u8 = 5;
 
 /// A piece of a message, which the `len` bytes after the header hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +46,11 @@ pub struct Oversize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     Data(Chunk),
+    /// Follows each chunk that is not eager, which counts only if this is `intact`. A driver that
+    /// sends without copying voids the seals on their way before it gives their buffers back.
+    Seal {
+        intact: bool,
+    },
     /// Asks for an [`Ack`] once `filler` bytes, which measure the flow, have been read.
     Probe {
         filler: u32,
@@ -102,6 +108,7 @@ impl Frame {
                 .put(16, chunk.total.to_le_bytes())
                 .put(20, chunk.offset.to_le_bytes())
                 .put(24, chunk.ring_at.to_le_bytes()),
+            Self::Seal { intact } => Header::new(SEAL).put(1, [intact.into()]),
             Self::Probe { filler } => Header::new(PROBE).put(4, filler.to_le_bytes()),
             Self::Ack(ack) => Header::new(ACK)
                 .put(8, ack.consumed.to_le_bytes())
@@ -132,6 +139,7 @@ impl Frame {
             }
             .checked()
             .map(Self::Data),
+            SEAL => Ok(Self::Seal { intact: bytes[1] & 1 != 0 }),
             PROBE if header.u32(4) > MAX_FILLER => Err("an oversized probe"),
             PROBE => Ok(Self::Probe { filler: header.u32(4) }),
             ACK => Ok(Self::Ack(Ack {
@@ -154,8 +162,17 @@ impl Frame {
     pub fn payload(&self) -> usize {
         match *self {
             Self::Data(Chunk { len, .. }) | Self::Probe { filler: len } => len as usize,
-            Self::Ack(_) | Self::Bye { .. } => 0,
+            Self::Seal { .. } | Self::Ack(_) | Self::Bye { .. } => 0,
         }
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        matches!(self, Self::Data(chunk) if !chunk.is_eager())
+    }
+
+    /// Bytes of the header, the payload and the seal.
+    pub fn size(&self) -> usize {
+        HEADER_BYTES + self.payload() + if self.is_sealed() { HEADER_BYTES } else { 0 }
     }
 }
 
@@ -218,6 +235,7 @@ mod tests {
         assert_eq!(&Frame::Data(CHUNK).encode(), data);
         let ack = b"\x03\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0";
         assert_eq!(&Frame::Ack(Ack { consumed: 1, received: 2, posted: 3 }).encode(), ack);
+        assert_eq!(&Frame::Seal { intact: true }.encode()[..4], b"\x05\x01\0\0");
         assert_eq!(&Welcome::Admitted { queue: 5 }.encode()[..12], b"BRAD\x01\x01\0\0\x05\0\0\0");
     }
 
@@ -227,6 +245,7 @@ mod tests {
         for frame in [
             Frame::Data(CHUNK),
             Frame::Data(Chunk { total: 0, offset: 0, len: 0, ..CHUNK }),
+            Frame::Seal { intact: false },
             Frame::Probe { filler: MAX_FILLER },
             Frame::Ack(Ack { consumed: u64::MAX, received: 2, posted: 3 }),
             Frame::Bye { received: 4, oversize: None },

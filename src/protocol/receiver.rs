@@ -28,6 +28,8 @@ const REPORT_FREED_MESSAGES: u64 = MESSAGE_WINDOW / 2;
 pub(super) struct Inbox {
     /// The frame whose payload is being read, and how much of that is still to come.
     current: Option<(Frame, usize)>,
+    /// The chunk whose payload has been read, and whose seal comes next.
+    unsealed: Option<Chunk>,
     pub consumed: u64,
     pub discarded: u64,
     pub ack_due: bool,
@@ -144,7 +146,12 @@ impl<R: Region> Receiver<R> {
     }
 
     pub fn plan_read(&mut self, flow: &Flow) -> ReadPlan<R> {
-        let staging = if flow.inbox.bulk { HEADER_BYTES } else { STAGING_BYTES };
+        let sealed = flow.inbox.unsealed.is_some() || flow.inbox.current.is_some_and(|it| it.0.is_sealed());
+        let staging = match (sealed, flow.inbox.bulk) {
+            (true, _) => 2 * HEADER_BYTES,
+            (false, true) => HEADER_BYTES,
+            (false, false) => STAGING_BYTES,
+        };
         let Some((frame, left)) = flow.inbox.current else { return ReadPlan::staged(staging) };
         if let Frame::Data(chunk) = frame
             && let Some(slot) = self.incomplete(chunk.message)
@@ -170,6 +177,14 @@ impl<R: Region> Receiver<R> {
     pub fn handle_frame(&mut self, flow: &mut Flow, frame: Frame) -> Result<(), Failure> {
         self.latest_flow = Some(flow.id);
         flow.inbox.consumed += HEADER_BYTES as u64;
+        match (flow.inbox.unsealed.take(), frame) {
+            (Some(chunk), Frame::Seal { intact }) => {
+                self.handle_chunk(flow, &chunk, intact);
+                return Ok(());
+            }
+            (None, Frame::Data(_) | Frame::Probe { .. }) => {}
+            _ => return Err(Failure::Violation("a seal out of place")),
+        }
         flow.inbox.current = Some((frame, frame.payload()));
         if let Frame::Data(chunk) = frame {
             flow.inbox.bulk = !chunk.is_eager() || chunk.len as usize >= WORTH_A_CALL;
@@ -235,13 +250,18 @@ impl<R: Region> Receiver<R> {
         flow.inbox.current = (count < left).then_some((frame, left - count));
         match frame {
             _ if count < left => {}
-            Frame::Data(chunk) => {
-                flow.inbox.ack_due |= chunk.wants_ack;
-                if let Some(Slot { missing: Some(cells), .. }) = self.incomplete(chunk.message) {
-                    cells.remove(chunk.offset..chunk.offset + chunk.len);
-                }
-            }
+            Frame::Data(chunk) if frame.is_sealed() => flow.inbox.unsealed = Some(chunk),
+            Frame::Data(chunk) => self.handle_chunk(flow, &chunk, true),
             _ => (flow.inbox.ack_due, flow.inbox.probed) = (true, true),
+        }
+    }
+
+    /// A chunk that is not `intact` may have overwritten an earlier copy, which is then lost too.
+    fn handle_chunk(&mut self, flow: &mut Flow, chunk: &Chunk, intact: bool) {
+        flow.inbox.ack_due |= chunk.wants_ack;
+        if let Some(Slot { missing: Some(cells), .. }) = self.incomplete(chunk.message) {
+            let bytes = chunk.offset..chunk.offset + chunk.len;
+            if intact { cells.remove(bytes) } else { cells.insert(bytes) }
         }
     }
 

@@ -11,6 +11,9 @@ pub enum Part<R> {
     Inline(Range<usize>),
     /// Bytes of a caller's buffer.
     Payload { message: u64, region: R, bytes: Range<usize> },
+    /// Bytes of an intact [`Seal`](super::frame::Frame::Seal), after a chunk of a message of
+    /// `total` bytes. They must be sent without a copy if the payload was.
+    Seal { total: usize, bytes: Range<usize> },
     /// This many bytes of any value, at most [`Part::MAX_PADDING`], which the receiver drops.
     Padding(usize),
 }
@@ -20,7 +23,7 @@ impl<R> Part<R> {
 
     pub fn size(&self) -> usize {
         match self {
-            Self::Inline(bytes) | Self::Payload { bytes, .. } => bytes.len(),
+            Self::Inline(bytes) | Self::Payload { bytes, .. } | Self::Seal { bytes, .. } => bytes.len(),
             Self::Padding(len) => *len,
         }
     }
@@ -73,9 +76,9 @@ impl<R> Batch<R> {
         (self.size, self.control, self.start) = (0, 0, 0);
     }
 
-    /// Whether another header and its payload should be added.
+    /// Whether another header, its payload and its seal should be added.
     pub(super) fn has_room(&self) -> bool {
-        self.parts.len() + 2 <= Self::MAX_PARTS
+        self.parts.len() + 3 <= Self::MAX_PARTS
             && self.size < Self::FULL_BYTES
             && self.inline.len() < Self::FULL_INLINE_BYTES
     }
@@ -89,6 +92,16 @@ impl<R> Batch<R> {
             _ if bytes.is_empty() => {}
             _ => self.parts.push(Part::Inline(start..self.inline.len())),
         }
+    }
+
+    /// Returns whether all of the padding fitted. Room for a seal is left.
+    pub(super) fn pad(&mut self, mut len: usize) -> bool {
+        while len > 0 && self.parts.len() + 1 < Self::MAX_PARTS {
+            let part = len.min(Part::<R>::MAX_PADDING);
+            self.push(Part::Padding(part));
+            len -= part;
+        }
+        len == 0
     }
 
     pub(super) fn push(&mut self, part: Part<R>) {

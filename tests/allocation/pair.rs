@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use nccl_net_braid::protocol::card::{CARD_BYTES, Card};
+use nccl_net_braid::protocol::frame::Frame;
 use nccl_net_braid::protocol::{Action, Batch, Endpoint, FlowId, Host, Part, Region, Role, Setup, Time};
 
 static ZEROS: [u8; 1 << 20] = [0; _];
@@ -92,10 +93,11 @@ impl Pair {
         let (reader, to) =
             (&mut self.ends[1 - side], self.flows.iter().find(|ids| ids[side] == flow).unwrap()[1 - side]);
         for part in self.batch.parts() {
-            let mut bytes = if let Part::Inline(range) = part {
-                &self.batch.inline()[range.clone()]
-            } else {
-                &ZEROS[..part.size()]
+            let seal = Frame::Seal { intact: true }.encode();
+            let mut bytes = match part {
+                Part::Inline(range) => &self.batch.inline()[range.clone()],
+                Part::Seal { bytes, .. } => &seal[bytes.clone()],
+                _ => &ZEROS[..part.size()],
             };
             while !bytes.is_empty() {
                 let plan = reader.poll_read(to).unwrap();

@@ -1,9 +1,11 @@
 //! io_uring, workers and zero-copy, and the cost of resending.
 
+use nix::sys::signal::{Signal, raise};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::faults::{Fault, capped, flows_once_there_are};
 use crate::harness::*;
+use crate::teardown::fork_child;
 
 /// Fails a system call with `EPERM` in every thread, as a container's default filter does.
 fn deny(_: &mut Job, call: i64) {
@@ -33,6 +35,59 @@ fn a_filter_that_arrives_in_mid_transfer_costs_no_byte() {
     pair.ranks().iter().for_each(|rank| rank.run(libc::SYS_io_uring_enter, deny));
     pair.advance();
     pair.finish();
+}
+
+#[test]
+fn sends_are_copied_where_a_seccomp_filter_denies_the_pipe() {
+    for call in [libc::SYS_vmsplice, libc::SYS_splice] {
+        let pair = Pair::on_loopback(&[("NCCL_BRAID_ZEROCOPY", "auto")]).streaming(Traffic::Large);
+        pair.sender.run(call, deny);
+        wait_until("the refusal", || !pair.sender.lines_with("(Operation not permitted").is_empty());
+        pair.advance();
+        pair.finish();
+        pair.sender.assert_no_warning();
+    }
+}
+
+/// On loopback the kernel reads lent pages only when the receiver reads, however late that is.
+#[test]
+fn what_an_aborted_sender_writes_to_its_buffer_is_never_received() {
+    const SIZE: usize = 96 * KIB;
+    for forks in [false, true] {
+        let pair = Pair::on_loopback(&[("NCCL_BRAID_ZEROCOPY", "auto")]);
+        pair.connect();
+        for _ in 0..20 {
+            let sent = pair.sender.start((), |job, ()| job.comms[0].post(&Buffer::holding(1, SIZE)).wait());
+            assert_eq!(
+                pair.receiver.run((), |job, ()| job.comms[0].post(&Buffer::new(SIZE)).wait()),
+                Ok(SIZE)
+            );
+            assert_eq!(sent.wait(), Ok(SIZE));
+        }
+        let received = pair.receiver.start((), |job, ()| {
+            let mut place = Buffer::new(SIZE);
+            let request = job.comms[0].post(&place);
+            // Its credit must be on its way first.
+            sleep_ms(100);
+            raise(Signal::SIGSTOP).unwrap();
+            request.wait().inspect(|_| place.assert_holds(2, SIZE))
+        });
+        sleep_ms(300);
+        pair.sender.run(forks, |job, forks| {
+            let (comm, mut message) = (job.comms.remove(0), Buffer::holding(2, SIZE));
+            // As CUDA does with the memory that it pins.
+            // SAFETY: the advice changes only what a child inherits.
+            unsafe { libc::madvise(message.pointer().map_addr(|at| at & !4095), SIZE, libc::MADV_DONTFORK) };
+            assert_eq!(comm.post(&message).test(), Ok(None));
+            if forks {
+                fork_child(|| sleep_ms(500));
+            }
+            comm.close();
+            message.write(3, SIZE);
+        });
+        pair.receiver.signal(Signal::SIGCONT);
+        assert!(matches!(received.wait(), Ok(SIZE) | Err(NET_REMOTE_ERROR)));
+    }
 }
 
 /// Shows that a run of the suite in some mode is really in that mode.

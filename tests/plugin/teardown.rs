@@ -196,7 +196,7 @@ fn a_half_made_comm_is_reaped_while_another_communicator_lives() {
     pair.finish();
 }
 
-fn fork_child(life: impl FnOnce()) -> Pid {
+pub fn fork_child(life: impl FnOnce()) -> Pid {
     // SAFETY: the child does as a data loader does, which is what is being tested.
     match unsafe { fork() }.unwrap() {
         ForkResult::Parent { child } => child,

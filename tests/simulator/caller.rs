@@ -1,6 +1,8 @@
 //! Plays NCCL at one end of a comm, and checks every request that is done.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::Duration;
 
 use nccl_net_braid::protocol::{Endpoint, Failure, Time};
@@ -29,6 +31,8 @@ pub struct Caller {
     pub done_at: Vec<Time>,
     pub failure: Option<(Failure, Time)>,
     pub closed: bool,
+    /// Set, as the drivers do, before the buffers of pending requests are given back.
+    pub seals_void: Rc<Cell<bool>>,
 }
 
 impl Caller {
@@ -76,6 +80,7 @@ impl Caller {
 
     pub fn close(&mut self, endpoint: &mut Endpoint<Buffer>, now: Time) {
         self.closed = true;
+        self.seals_void.set(true);
         endpoint.close(now);
     }
 }

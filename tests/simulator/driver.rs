@@ -1,6 +1,7 @@
 //! Drives one endpoint over the model's sockets, as the plugin's own drivers do over real ones.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::time::Duration;
 
 use nccl_net_braid::protocol::card::{CARD_BYTES, Card};
@@ -267,6 +268,13 @@ impl World {
             match part {
                 Part::Inline(range) => {
                     bytes.push(Source::Bytes(batch.inline()[range.clone()].into()), 0..range.len())
+                }
+                Part::Seal { bytes: range, .. } => {
+                    let void = &self.ends[2 * self.connections[connection].comm + side].caller.seals_void;
+                    bytes.push(
+                        Source::Seal(if self.scenario.zero_copy { void.clone() } else { Rc::default() }),
+                        range.clone(),
+                    );
                 }
                 Part::Padding(len) => bytes.push(Source::Padding, 0..*len),
                 Part::Payload { message, region, bytes: range } => {

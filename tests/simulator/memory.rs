@@ -6,6 +6,9 @@ use std::rc::Rc;
 
 use nccl_net_braid::protocol::Region;
 
+/// What a buffer holds once its owner has it back.
+pub const OVERWRITTEN: u8 = 0xDD;
+
 pub fn byte(message: u64, at: usize) -> u8 {
     ((at as u32).wrapping_add(message as u32 * 7919).wrapping_mul(0x9e37_79b1) >> 24) as u8
 }
@@ -19,6 +22,8 @@ pub struct Memory {
     /// Whether its request is still pending.
     pub lent: Cell<bool>,
     written: RefCell<Vec<Range<usize>>>,
+    /// It was given what an aborted sender had overwritten, so it must never be done.
+    spoiled: Cell<bool>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,7 +31,14 @@ pub struct Buffer(pub Rc<Memory>);
 
 impl Buffer {
     pub fn new(message: u64, room: usize, expected: usize) -> Self {
-        Self(Rc::new(Memory { message, room, expected, lent: Cell::new(true), written: RefCell::default() }))
+        Self(Rc::new(Memory {
+            message,
+            room,
+            expected,
+            lent: Cell::new(true),
+            written: RefCell::default(),
+            spoiled: Cell::new(false),
+        }))
     }
 
     pub fn touch(&self) {
@@ -42,6 +54,7 @@ impl Buffer {
     }
 
     pub fn assert_whole(&self) {
+        assert!(!self.0.spoiled.get(), "message {} was given a wrong byte", self.0.message);
         let mut written = self.0.written.take();
         written.sort_by_key(|range| range.start);
         let covered =
@@ -66,7 +79,11 @@ impl Region for Buffer {
         let message = self.0.message;
         let wrong =
             bytes.iter().enumerate().fold(0, |wrong, (at, &got)| wrong | (got ^ byte(message, offset + at)));
-        assert_eq!(wrong, 0, "message {message} was given a wrong byte");
+        if wrong != 0 {
+            let explained = |(at, &got)| got == OVERWRITTEN || got == byte(message, offset + at);
+            assert!(bytes.iter().enumerate().all(explained), "message {message} was given a wrong byte");
+            self.0.spoiled.set(true);
+        }
         self.place(offset, message, offset..offset + bytes.len());
     }
 }

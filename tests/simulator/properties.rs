@@ -80,8 +80,6 @@ fn an_abort_or_an_exit_ends_the_other_side_and_damages_nothing() {
         let (side, aborts) = (random.below(2), random.chance(0.7));
         let incident = if aborts { Incident::Abort { side } } else { Incident::Exit { side } };
         scenario.incidents.push((random.time(ms(200)), incident));
-        // The plugin's drivers guard an abort under zero-copy, and have their own test for it.
-        scenario.zero_copy = false;
         let world = World::new(scenario).run(HOUR);
         let [sent, received] = [SENDER, RECEIVER].map(|end| world.ends[end].caller.done_at.len());
         let survivor = &world.ends[1 - side];

@@ -1,15 +1,14 @@
 //! The bytes in a socket buffer or a packet.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
 use nccl_net_braid::protocol::Region;
+use nccl_net_braid::protocol::frame::Frame;
 
-use crate::memory::{Buffer, byte};
-
-/// What a buffer holds once its owner has it back.
-const OVERWRITTEN: u8 = 0xDD;
+use crate::memory::{Buffer, OVERWRITTEN, byte};
 
 #[derive(Clone, Debug)]
 pub enum Source {
@@ -18,6 +17,8 @@ pub enum Source {
     Copied(u64),
     /// Sent without a copy, so it is whatever the buffer holds when it is finally read.
     Referenced(Buffer),
+    /// A seal, and whether it has been voided by the time that it is read.
+    Seal(Rc<Cell<bool>>),
     Padding,
 }
 
@@ -33,6 +34,9 @@ impl Source {
     fn append_to(&self, range: Range<usize>, out: &mut Vec<u8>) {
         match (self, self.message()) {
             (Self::Bytes(bytes), _) => out.extend_from_slice(&bytes[range]),
+            (Self::Seal(void), _) => {
+                out.extend_from_slice(&Frame::Seal { intact: !void.get() }.encode()[range])
+            }
             (_, Some(message)) => out.extend(range.map(|at| byte(message, at))),
             _ => out.resize(out.len() + range.len(), OVERWRITTEN),
         }

@@ -124,8 +124,8 @@ fn zero_copy(mode: ZeroCopy) -> Finding {
     }
     if let Err(error) = try_zero_copy() {
         return Finding::warning(
-            format!("every send will be copied: {error}"),
-            "zero-copy needs Linux 4.14 or later",
+            format!("sends cannot use MSG_ZEROCOPY: {error}"),
+            "it needs Linux 4.14 or later",
         );
     }
     let locked = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(u64::MAX, |(soft, _)| soft);
@@ -134,7 +134,7 @@ fn zero_copy(mode: ZeroCopy) -> Finding {
     }
     Finding::warning(
         format!(
-            "sends will be copied once they exceed the {} of memory that may be locked",
+            "sends cannot use MSG_ZEROCOPY once they exceed the {} of memory that may be locked",
             size::rounded(locked as usize)
         ),
         "ulimit -l unlimited; in a container, --ulimit memlock=-1 or the capability IPC_LOCK",

@@ -15,6 +15,7 @@ use super::clock;
 use super::lane::{Job, Lane};
 use super::reactor::Reactor;
 use super::route::Route;
+use super::seal::Seal;
 use super::socket::{self, Options, Socket};
 use crate::protocol::card::Card;
 use crate::protocol::{
@@ -51,6 +52,7 @@ pub(crate) struct Link {
     pub role: Role,
     pub routes: Vec<Route>,
     pub options: Options,
+    pub(super) seal: Seal,
     reactor: Arc<Reactor>,
     this: Weak<Self>,
     state: Mutex<State>,
@@ -79,6 +81,7 @@ impl Link {
             role,
             routes,
             options: reactor.socket_options(traffic_class),
+            seal: Seal::default(),
             reactor: reactor.clone(),
             this: this.clone(),
             state: Mutex::new(State { endpoint, wires, armed: None, on_workers: false, small_streak: 0 }),
@@ -130,13 +133,14 @@ impl Link {
 
     /// Starts the farewell, and returns once nothing can touch the buffer of a pending request.
     pub fn close(&self) {
+        self.seal.void();
         let mut abandons_sends = false;
         self.update(None, |State { endpoint, .. }| {
             abandons_sends = self.role == Role::Sender && endpoint.done() < endpoint.posted();
             endpoint.close(clock::now());
         });
         // A reset drops what the socket holds, but not packets that have left it and still point
-        // into the buffer. They are harmless once the peer has closed, and soon gone if it has not.
+        // into the buffer. One that its seal overtook is soon gone, and harmless once the peer has closed.
         if abandons_sends && self.reactor.zero_copy.may_be_in_use(clock::now()) {
             let deadline = clock::now() + ZERO_COPY_DRAIN;
             while self.inspect(Endpoint::is_over) == Some(false) && clock::now() < deadline {
@@ -372,7 +376,9 @@ impl Link {
                 self.lane().set_timer(deadline, self.this.clone());
             }
             self.done.store(state.endpoint.done(), Release);
-            self.failed.store(state.endpoint.failure().is_some(), Relaxed);
+            if state.endpoint.failure().is_some() {
+                self.mark_failed();
+            }
         });
     }
 
@@ -383,10 +389,16 @@ impl Link {
         let result =
             catch_unwind(AssertUnwindSafe(|| self.state.lock().ok().map(|mut state| run(&mut state))));
         result.ok().flatten().or_else(|| {
-            self.failed.store(true, Relaxed);
+            self.mark_failed();
             lock(&self.state).wires.reset_all();
             None
         })
+    }
+
+    /// The caller may reuse a buffer once its request has failed.
+    fn mark_failed(&self) {
+        self.seal.void();
+        self.failed.store(true, Release);
     }
 }
 

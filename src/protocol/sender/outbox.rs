@@ -36,7 +36,7 @@ pub(super) struct Entry {
 
 impl Entry {
     fn size(&self) -> u64 {
-        (HEADER_BYTES + self.frame.payload()) as u64
+        self.frame.size() as u64
     }
 
     fn wants_ack(&self) -> bool {
@@ -107,7 +107,7 @@ impl Outbox {
         if probes >= REMEMBERED_PROBES && self.unwritten() == 0 {
             self.entries.pop_back();
         }
-        self.queued += (HEADER_BYTES + frame.payload()) as u64;
+        self.queued += frame.size() as u64;
         let entry = Entry { frame, end: self.queued, queued_at: now, superseded: false };
         self.awaited_chunks += usize::from(entry.is_awaited_chunk());
         self.entries.push_back(entry);
@@ -128,17 +128,17 @@ impl Outbox {
             let skip = self.written.saturating_sub(entry.end - entry.size()) as usize;
             batch.push_inline(&entry.frame.encode()[skip.min(HEADER_BYTES)..]);
             let skip = skip.saturating_sub(HEADER_BYTES);
-            if matches!(&entry.frame, Frame::Data(chunk) if messages.gather(chunk, skip, batch)) {
-                continue;
+            let unwritten = entry.frame.payload().saturating_sub(skip);
+            let gathered = unwritten == 0
+                || matches!(&entry.frame, Frame::Data(chunk) if messages.gather(chunk, skip, batch));
+            if !gathered && !batch.pad(unwritten) {
+                return;
             }
-            let mut padding = entry.frame.payload() - skip;
-            while padding > 0 {
-                if batch.parts().len() == Batch::<R>::MAX_PARTS {
-                    return;
-                }
-                let part = padding.min(Part::<R>::MAX_PADDING);
-                batch.push(Part::Padding(part));
-                padding -= part;
+            if let Frame::Data(chunk) = &entry.frame
+                && entry.frame.is_sealed()
+            {
+                let bytes = skip.saturating_sub(chunk.len as usize)..HEADER_BYTES;
+                batch.push(Part::Seal { total: chunk.total as usize, bytes });
             }
         }
     }
