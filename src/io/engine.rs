@@ -13,6 +13,7 @@ use super::driver::{self, Driver, Kind, Transfer, Verb};
 use super::lane::{Job, Lane};
 use super::link::{Link, Outlet};
 use super::meter::Meter;
+use super::regular::Regular;
 use super::seal::Seal;
 use super::socket::Socket;
 use super::zerocopy::Policy;
@@ -37,6 +38,7 @@ pub(super) struct Engine {
     zero_copy: Arc<Policy>,
     meter: Meter,
     events: Vec<EpollEvent>,
+    regular: Regular,
     reads: Vec<Job>,
     read_again: Vec<Job>,
     writes: Vec<Job>,
@@ -60,6 +62,7 @@ impl Engine {
             zero_copy,
             meter: Meter::new(longest_gap),
             events: vec![EpollEvent::empty(); EVENTS],
+            regular: Regular::default(),
             reads: Vec::new(),
             read_again: Vec::new(),
             writes: Vec::new(),
@@ -76,7 +79,15 @@ impl Engine {
 
     /// With `block`, first sleeps until there is an event. Returns the time at its end.
     pub fn turn(&mut self, lane: &Lane, block: bool) -> Time {
+        if !block
+            && self.deferred.is_empty()
+            && let Some(key) = self.regular.guess()
+            && let Some(job) = lane.member(key)
+        {
+            return self.read_regular(lane, key, job);
+        }
         let events = lane.poller.wait(&mut self.events, block && self.deferred.is_empty());
+        self.regular.handle_events(events);
         if block {
             lane.resume();
         }
@@ -109,14 +120,7 @@ impl Engine {
         }
         // In the order of the events, which is the order of arrival.
         self.reads.reverse();
-        for _ in 0..READ_ROUNDS {
-            while !self.reads.is_empty() {
-                self.read_group(lane);
-                self.flush(lane, start);
-            }
-            self.reads.extend(self.read_again.drain(..).rev());
-        }
-        self.reads.clear();
+        self.read_all(lane, start);
         // Judged by `start`: a timer must not take an answer that came since for one that is late.
         if lane.is_due(start) {
             lane.take_due(start, &mut self.writes, &mut self.expired);
@@ -129,6 +133,31 @@ impl Engine {
         }
         self.flush(lane, start);
         self.account(lane, start, clock::now())
+    }
+
+    /// A short turn. It fires no timer, which could take unread input for a late answer.
+    fn read_regular(&mut self, lane: &Lane, key: usize, job: Job) -> Time {
+        let start = clock::now();
+        self.reads.push(job);
+        if !self.read_all(lane, start) {
+            return self.account(lane, start, start);
+        }
+        self.regular.handle_input(key);
+        self.account(lane, start, clock::now())
+    }
+
+    /// Returns whether any bytes came.
+    fn read_all(&mut self, lane: &Lane, now: Time) -> bool {
+        let mut got_bytes = false;
+        for _ in 0..READ_ROUNDS {
+            while !self.reads.is_empty() {
+                got_bytes |= self.read_group(lane);
+                self.flush(lane, now);
+            }
+            self.reads.extend(self.read_again.drain(..).rev());
+        }
+        self.reads.clear();
+        got_bytes
     }
 
     /// Writes what was deferred, for a thread that will not be back soon.
@@ -161,7 +190,7 @@ impl Engine {
         self.driver.get_or_insert_with(|| Driver::new(self.kind)).width()
     }
 
-    fn read_group(&mut self, lane: &Lane) {
+    fn read_group(&mut self, lane: &Lane) -> bool {
         let width = self.width();
         if self.staging.is_empty() {
             self.staging = vec![0; width * STAGING_BYTES];
@@ -200,6 +229,7 @@ impl Engine {
                 self.read_again.push((link, flow));
             }
         }
+        self.transfers.iter().any(|transfer| matches!(transfer.outcome, Some(Ok(1..))))
     }
 
     /// Writes until every flow has nothing left or a full socket. Flow windows bound that.

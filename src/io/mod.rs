@@ -20,6 +20,7 @@ mod lane;
 mod meter;
 mod pipe;
 mod poller;
+mod regular;
 mod seal;
 mod thread;
 mod uring;

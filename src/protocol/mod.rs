@@ -14,6 +14,7 @@ mod failure;
 mod flow;
 mod liveness;
 mod receiver;
+mod ring;
 mod sender;
 mod tally;
 mod transfer;

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use super::cells::Cells;
 use super::flow::{Flow, Flows};
 use super::frame::{Ack, Chunk, Frame, HEADER_BYTES, Oversize};
+use super::ring::Ring;
 use super::tally::{Tally, Wait};
 use super::{
     EAGER_MAX, EAGER_RING, EAGER_STREAK, Failure, FlowId, MAX_REQUESTS, MESSAGE_WINDOW, ReadPlan, Region,
@@ -72,7 +73,7 @@ pub(super) struct Receiver<R> {
     pub posted: u64,
     pub received: u64,
     sizes: [u32; MAX_REQUESTS],
-    stash: Vec<u8>,
+    stash: Ring,
     /// One past the highest message seen, and its size.
     started: u64,
     latest_size: u32,
@@ -98,7 +99,7 @@ impl<R: Region> Receiver<R> {
             posted: 0,
             received: 0,
             sizes: [0; MAX_REQUESTS],
-            stash: Vec::new(),
+            stash: Ring::default(),
             started: 0,
             latest_size: 0,
             eager_streak: 0,
@@ -217,7 +218,7 @@ impl<R: Region> Receiver<R> {
         }
         slot.missing = Some(Cells::all(chunk.total));
         if let Some(at) = slot.stash_at {
-            grow_ring(&mut self.stash, at + chunk.total as usize);
+            self.stash.grow(at + chunk.total as usize);
         }
         Ok(())
     }
@@ -362,11 +363,4 @@ impl<R: Region> Receiver<R> {
 
 fn fits(sent: u32, room: usize) -> Result<(), Failure> {
     if sent as usize <= room { Ok(()) } else { Err(Failure::Oversize(Oversize { sent, room: room as u32 })) }
-}
-
-/// Rings grow on demand, so that a comm which only carries tiny or large messages stays small.
-pub(super) fn grow_ring(ring: &mut Vec<u8>, needed: usize) {
-    if ring.len() < needed {
-        ring.resize(needed.next_power_of_two(), 0);
-    }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::protocol::cells::Cells;
 use crate::protocol::frame::Chunk;
-use crate::protocol::receiver::grow_ring;
+use crate::protocol::ring::{LINE, Ring};
 use crate::protocol::{
     Batch, EAGER_MAX, EAGER_RING, EAGER_STREAK, MESSAGE_WINDOW, Part, Region, Tally, WORTH_A_CALL,
 };
@@ -44,7 +44,7 @@ pub(super) struct Messages<R> {
     first_unsent: u64,
     pub received: u64,
     credit: u64,
-    ring: Vec<u8>,
+    ring: Ring,
     ring_head: usize,
     eager_streak: u32,
     /// Messages from this one on were taken back, and are never sent.
@@ -61,7 +61,7 @@ impl<R: Region> Messages<R> {
             first_unsent: 0,
             received: 0,
             credit: 0,
-            ring: Vec::new(),
+            ring: Ring::default(),
             ring_head: 0,
             eager_streak: 0,
             limit: u64::MAX,
@@ -147,7 +147,7 @@ impl<R: Region> Messages<R> {
             if self.window[index].is_eager() {
                 let size = self.window[index].region.size();
                 let Some(at) = self.place_in_ring(size) else { break };
-                grow_ring(&mut self.ring, at % EAGER_RING + size);
+                self.ring.grow(at % EAGER_RING + size);
                 self.window[index].region.read(&mut self.ring[at % EAGER_RING..][..size]);
                 self.window[index].ring_at = Some(at);
                 self.eager_streak = self.eager_streak.saturating_add(1);
@@ -169,7 +169,7 @@ impl<R: Region> Messages<R> {
             at = at.next_multiple_of(EAGER_RING);
         }
         (at + size - oldest.unwrap_or(0) <= EAGER_RING).then(|| {
-            self.ring_head = at + size;
+            self.ring_head = (at + size).next_multiple_of(LINE);
             at
         })
     }
