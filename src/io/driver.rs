@@ -24,13 +24,15 @@ const RACE_WIDTH: usize = 2;
 pub enum Kind {
     Epoll,
     Uring,
+    /// io_uring for groups, and a system call for a lone transfer, which has nothing to share.
+    UringForGroups,
 }
 
 impl Kind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Epoll => "epoll",
-            Self::Uring => "uring",
+            Self::Uring | Self::UringForGroups => "uring",
         }
     }
 
@@ -40,7 +42,7 @@ impl Kind {
             Io::Epoll => Ok(Self::Epoll),
             Io::Uring => time(Self::Uring).map(|_| Self::Uring),
             Io::Auto => match (time(Self::Uring), time(Self::Epoll)) {
-                (Ok(uring), Ok(epoll)) if uring < epoll => Ok(Self::Uring),
+                (Ok(uring), Ok(epoll)) if uring < epoll => Ok(Self::UringForGroups),
                 _ => Ok(Self::Epoll),
             },
         }
@@ -134,6 +136,7 @@ pub(super) fn slice_mut(bytes: &mut [u8]) -> libc::iovec {
 
 pub(super) struct Driver {
     ring: Option<Ring>,
+    smallest_group: usize,
     /// Made when it is first needed.
     pipe: Option<Pipe>,
 }
@@ -141,7 +144,11 @@ pub(super) struct Driver {
 impl Driver {
     /// Falls back to system calls if a ring cannot be had, as when descriptors have run out.
     pub fn new(kind: Kind) -> Self {
-        Self { ring: (kind == Kind::Uring).then(Ring::new).and_then(Result::ok), pipe: None }
+        Self {
+            ring: (kind != Kind::Epoll).then(Ring::new).and_then(Result::ok),
+            smallest_group: if kind == Kind::UringForGroups { 2 } else { 1 },
+            pipe: None,
+        }
     }
 
     /// How many transfers are best run together.
@@ -154,8 +161,9 @@ impl Driver {
     /// # Safety
     /// Every slice must be valid for its verb during the call.
     pub unsafe fn run(&mut self, transfers: &mut [Transfer], zero_copy: &Policy) {
+        let ring = self.ring.as_mut().filter(|_| transfers.len() >= self.smallest_group);
         // SAFETY: by this function's contract.
-        if self.ring.as_mut().is_some_and(|ring| unsafe { ring.run(transfers, zero_copy) }.is_err()) {
+        if ring.is_some_and(|ring| unsafe { ring.run(transfers, zero_copy) }.is_err()) {
             self.ring = None;
         }
         for transfer in transfers {
@@ -202,7 +210,8 @@ fn is_refusal(errno: i32) -> bool {
 /// How long a driver takes over a few small transfers on a private socket pair. It also proves
 /// that io_uring works, which a seccomp filter or an old kernel may prevent at any step.
 fn time(kind: Kind) -> io::Result<Duration> {
-    let mut driver = Driver { ring: (kind == Kind::Uring).then(Ring::new).transpose()?, pipe: None };
+    let mut driver =
+        Driver { ring: (kind == Kind::Uring).then(Ring::new).transpose()?, ..Driver::new(Kind::Epoll) };
     let policy = Policy::new(&Settings::default());
     let (writer, reader) = UnixStream::pair()?;
     let mut bytes = [0; 64];
