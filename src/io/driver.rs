@@ -203,8 +203,10 @@ impl Driver {
 /// Whether a zero-copy send failed for a reason other than its socket being full or broken. Such
 /// reasons are many: limits on pinning and on pipes, seccomp filters, memory without pages.
 fn is_refusal(errno: i32) -> bool {
-    use libc::{EAGAIN, ECONNABORTED, ECONNRESET, EHOSTUNREACH, EINTR, ENETUNREACH, EPIPE, ETIMEDOUT};
-    ![EAGAIN, EINTR, EPIPE, ECONNRESET, ECONNABORTED, ETIMEDOUT, EHOSTUNREACH, ENETUNREACH].contains(&errno)
+    let full = [libc::EAGAIN, libc::EINTR];
+    let broken = [libc::EPIPE, libc::ECONNRESET, libc::ECONNABORTED, libc::ECONNREFUSED, libc::ETIMEDOUT];
+    let cut_off = [libc::EHOSTUNREACH, libc::EHOSTDOWN, libc::ENETUNREACH, libc::ENETDOWN];
+    !(full.contains(&errno) || broken.contains(&errno) || cut_off.contains(&errno))
 }
 
 /// How long a driver takes over a few small transfers on a private socket pair. It also proves

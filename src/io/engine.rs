@@ -83,8 +83,9 @@ impl Engine {
             && self.deferred.is_empty()
             && let Some(key) = self.regular.guess()
             && let Some(job) = lane.member(key)
+            && let Some(start) = Some(clock::now()).filter(|&now| !lane.is_due(now))
         {
-            return self.read_regular(lane, key, job);
+            return self.read_regular(lane, job, start);
         }
         let events = lane.poller.wait(&mut self.events, block && self.deferred.is_empty());
         self.regular.handle_events(events);
@@ -107,6 +108,9 @@ impl Engine {
                 && let Some(socket) = link.socket(flow).filter(|socket| socket.allows_zero_copy())
             {
                 self.zero_copy.reap(socket.raw());
+            }
+            if event.events().contains(EpollFlags::EPOLLHUP) {
+                link.handle_reset(flow);
             }
             if event.events().contains(EpollFlags::EPOLLOUT) {
                 link.handle_writable(
@@ -135,29 +139,25 @@ impl Engine {
         self.account(lane, start, clock::now())
     }
 
-    /// A short turn. It fires no timer, which could take unread input for a late answer.
-    fn read_regular(&mut self, lane: &Lane, key: usize, job: Job) -> Time {
-        let start = clock::now();
+    fn read_regular(&mut self, lane: &Lane, job: Job, start: Time) -> Time {
         self.reads.push(job);
-        if !self.read_all(lane, start) {
-            return self.account(lane, start, start);
-        }
-        self.regular.handle_input(key);
-        self.account(lane, start, clock::now())
+        let bytes = self.read_all(lane, start);
+        self.regular.handle_read(bytes);
+        self.account(lane, start, if bytes > 0 { clock::now() } else { start })
     }
 
-    /// Returns whether any bytes came.
-    fn read_all(&mut self, lane: &Lane, now: Time) -> bool {
-        let mut got_bytes = false;
+    /// Returns how many bytes came.
+    fn read_all(&mut self, lane: &Lane, now: Time) -> usize {
+        let mut bytes = 0;
         for _ in 0..READ_ROUNDS {
             while !self.reads.is_empty() {
-                got_bytes |= self.read_group(lane);
+                bytes += self.read_group(lane);
                 self.flush(lane, now);
             }
             self.reads.extend(self.read_again.drain(..).rev());
         }
         self.reads.clear();
-        got_bytes
+        bytes
     }
 
     /// Writes what was deferred, for a thread that will not be back soon.
@@ -190,7 +190,7 @@ impl Engine {
         self.driver.get_or_insert_with(|| Driver::new(self.kind)).width()
     }
 
-    fn read_group(&mut self, lane: &Lane) -> bool {
+    fn read_group(&mut self, lane: &Lane) -> usize {
         let width = self.width();
         if self.staging.is_empty() {
             self.staging = vec![0; width * STAGING_BYTES];
@@ -229,7 +229,7 @@ impl Engine {
                 self.read_again.push((link, flow));
             }
         }
-        self.transfers.iter().any(|transfer| matches!(transfer.outcome, Some(Ok(1..))))
+        self.transfers.iter().filter_map(|transfer| transfer.outcome?.ok()).sum()
     }
 
     /// Writes until every flow has nothing left or a full socket. Flow windows bound that.

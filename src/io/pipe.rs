@@ -88,8 +88,9 @@ fn advance(slices: &mut &mut [libc::iovec], mut bytes: usize) {
 fn without_sigpipe(write: impl FnOnce() -> Result<(), i32>) -> Result<(), i32> {
     let sigpipe = SigSet::from(Signal::SIGPIPE);
     let before = sigpipe.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(|errno| errno as i32)?;
+    let is_callers = before.contains(Signal::SIGPIPE) && is_sigpipe_pending();
     let result = write();
-    if result.is_err() {
+    if result.is_err() && !is_callers {
         let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: it only reads the set and the timeout.
         unsafe { libc::sigtimedwait(sigpipe.as_ref(), null_mut(), &raw const at_once) };
@@ -98,4 +99,12 @@ fn without_sigpipe(write: impl FnOnce() -> Result<(), i32>) -> Result<(), i32> {
         let _ = sigpipe.thread_unblock();
     }
     result
+}
+
+fn is_sigpipe_pending() -> bool {
+    let mut pending = *SigSet::empty().as_ref();
+    // SAFETY: the set is valid for both calls.
+    unsafe {
+        libc::sigpending(&raw mut pending) == 0 && libc::sigismember(&raw const pending, libc::SIGPIPE) == 1
+    }
 }

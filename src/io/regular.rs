@@ -11,6 +11,9 @@ const PENALTY: u32 = 3;
 /// One turn in this many still asks epoll, which delays other flows by a few microseconds.
 const TURNS_PER_POLL: u32 = 8;
 
+/// A read this large takes so long that a call to epoll is nothing beside it, and a wait for one is not.
+const BULK_READ: usize = 16 << 10;
+
 #[derive(Debug, Default)]
 pub(super) struct Regular {
     key: usize,
@@ -29,7 +32,14 @@ impl Regular {
         events.iter().for_each(|event| self.handle_input(event.data() as usize));
     }
 
-    pub fn handle_input(&mut self, key: usize) {
+    /// Notes what a guess brought. It earns no points, since other flows had no such chance.
+    pub fn handle_read(&mut self, bytes: usize) {
+        if bytes >= BULK_READ {
+            self.points = 0;
+        }
+    }
+
+    fn handle_input(&mut self, key: usize) {
         if key == self.key || self.points == 0 {
             (self.key, self.points) = (key, (self.points + 1).min(2 * REGULAR_FROM));
         } else {
@@ -53,5 +63,14 @@ mod tests {
         assert_eq!(guesses_after((0..99).map(|at| if at % 49 == 0 { 1 } else { 5 })), [5; 7]);
         assert_eq!(guesses_after((0..99).map(|at| at % 2)), []);
         assert_eq!(guesses_after([5; 99].into_iter().chain([1, 2, 3])), []);
+    }
+
+    #[test]
+    fn a_bulk_flow_is_no_regular() {
+        let mut regular = Regular { key: 5, points: REGULAR_FROM, turn: 0 };
+        regular.handle_read(BULK_READ - 1);
+        assert_eq!(regular.guess(), Some(5));
+        regular.handle_read(BULK_READ);
+        assert_eq!(regular.guess(), None);
     }
 }

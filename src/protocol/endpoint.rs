@@ -230,6 +230,13 @@ impl<R: Region> Endpoint<R> {
         self.settle(failure.map_or(Ok(()), Err), now);
     }
 
+    /// Notes that a flow can carry no more answers, though it may still hold bytes to read.
+    pub fn handle_reset(&mut self, id: FlowId) {
+        if let Some(flow) = self.flows.get_mut(id) {
+            flow.inbox.was_reset = true;
+        }
+    }
+
     /// Notes that the kernel could not read or write a caller's buffer.
     pub fn handle_bad_buffer(&mut self, now: Time) {
         self.settle(Err(Failure::BadBuffer), now);

@@ -31,6 +31,9 @@ pub(super) struct Inbox {
     current: Option<(Frame, usize)>,
     /// The chunk whose payload has been read, and whose seal comes next.
     unsealed: Option<Chunk>,
+    /// An abort resets a flow before it gives buffers back, so the sealed chunks still to be read are
+    /// dropped, lest a seal was copied on its way. After any other reset the sender resends them.
+    pub was_reset: bool,
     pub consumed: u64,
     pub discarded: u64,
     pub ack_due: bool,
@@ -43,6 +46,10 @@ pub(super) struct Inbox {
 impl Inbox {
     pub fn in_payload(&self) -> bool {
         self.current.is_some()
+    }
+
+    fn trusts(&self, chunk: &Chunk) -> bool {
+        chunk.is_eager() || !self.was_reset
     }
 }
 
@@ -155,6 +162,7 @@ impl<R: Region> Receiver<R> {
         };
         let Some((frame, left)) = flow.inbox.current else { return ReadPlan::staged(staging) };
         if let Frame::Data(chunk) = frame
+            && flow.inbox.trusts(&chunk)
             && let Some(slot) = self.incomplete(chunk.message)
             && let (Some(region), None) = (&slot.region, slot.stash_at)
         {
@@ -230,7 +238,7 @@ impl<R: Region> Receiver<R> {
         *input = rest;
         if let Frame::Data(chunk) = frame {
             let offset = (chunk.offset + chunk.len) as usize - left;
-            match self.incomplete(chunk.message) {
+            match self.incomplete(chunk.message).filter(|_| flow.inbox.trusts(&chunk)) {
                 Some(&mut Slot { stash_at: Some(at), .. }) => {
                     self.stash[at + offset..][..bytes.len()].copy_from_slice(bytes);
                 }
@@ -262,7 +270,11 @@ impl<R: Region> Receiver<R> {
         flow.inbox.ack_due |= chunk.wants_ack;
         if let Some(Slot { missing: Some(cells), .. }) = self.incomplete(chunk.message) {
             let bytes = chunk.offset..chunk.offset + chunk.len;
-            if intact { cells.remove(bytes) } else { cells.insert(bytes) }
+            if !intact {
+                cells.insert(bytes);
+            } else if flow.inbox.trusts(chunk) {
+                cells.remove(bytes);
+            }
         }
     }
 

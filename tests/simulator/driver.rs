@@ -193,6 +193,10 @@ impl World {
                 socket.wants_room = false;
                 self.ends[end].endpoint.handle_writable(flow);
             }
+            if socket.error.is_some() && connection.is_multiple_of(2) {
+                // On the other flows, the driver reads before it learns of the reset.
+                self.ends[end].endpoint.handle_reset(flow);
+            }
             if (readable > 0 || socket.error.is_some())
                 && let Some(plan) = self.ends[end].endpoint.poll_read(flow)
             {

@@ -265,6 +265,10 @@ impl Link {
         });
     }
 
+    pub(super) fn handle_reset(&self, flow: FlowId) {
+        self.with_state(|state| state.endpoint.handle_reset(flow));
+    }
+
     pub(super) fn handle_writable(&self, flow: FlowId, outlet: Outlet) {
         self.update(Some(outlet), |state| match state.wires.watch_writable(flow, false) {
             Ok(()) => state.endpoint.handle_writable(flow),
