@@ -110,6 +110,12 @@ impl Socket {
             .then(|| Duration::from_millis(last_answer.into()))
     }
 
+    /// See [`Host::time_on_network`](crate::protocol::Host::time_on_network). Linux counts it since 4.10.
+    pub fn time_on_network(&self) -> Option<Duration> {
+        let info = self.info().filter(|info| info.tcpi_busy_time > 0 || info.tcpi_delivery_rate > 0)?;
+        Some(Duration::from_micros(info.tcpi_busy_time.saturating_sub(info.tcpi_rwnd_limited)))
+    }
+
     pub fn round_trip(&self) -> Duration {
         Duration::from_micros(self.info().map_or(0, |info| info.tcpi_rtt.into()))
     }

@@ -81,6 +81,11 @@ pub trait Host {
     /// How long the peer's kernel has been silent on a flow that awaits its answer.
     /// `None` when nothing awaits one, as with a peer that is only late or paused.
     fn silence(&self, flow: FlowId) -> Option<Duration>;
+    /// How long, in all, the flow has had bytes that waited on the network rather than on the peer's
+    /// process. `None` if the kernel does not say.
+    fn time_on_network(&self, _flow: FlowId) -> Option<Duration> {
+        None
+    }
     /// Whether the CPU, rather than the network, limits this comm, with no core to spare.
     fn cpu_bound(&self) -> bool;
     /// How many more flows the process can afford; negative when it should give some up.

@@ -10,6 +10,7 @@ mod network;
 mod properties;
 mod random;
 mod recovery;
+mod seals;
 mod speed;
 mod stream;
 mod world;

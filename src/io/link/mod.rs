@@ -417,6 +417,10 @@ impl Host for Surroundings<'_> {
         self.wires.socket(flow)?.silence()
     }
 
+    fn time_on_network(&self, flow: FlowId) -> Option<Duration> {
+        self.wires.socket(flow)?.time_on_network()
+    }
+
     fn cpu_bound(&self) -> bool {
         if self.on_workers { self.link.reactor.pool.is_saturated() } else { self.link.lane().is_saturated() }
     }

@@ -8,6 +8,7 @@
 
 use std::time::Duration;
 
+use super::survey::Survey;
 use crate::protocol::{Host, Time};
 
 /// A measurement covers at least this much time with chunks in flight...
@@ -28,8 +29,6 @@ const BUSY_SHARE: f64 = 0.55;
 const WORTHWHILE_GAIN: f64 = 1.25;
 /// Fewer flows are as good if they keep this share of the throughput.
 const HARMLESS_LOSS: f64 = 0.95;
-/// A flow below 2 Gbit/s cannot be what fills a core, however busy other work keeps that core.
-const CPU_BOUND_RATE: f64 = 250e6;
 /// Small chunks that arrive this soon are not queueing behind each other.
 const QUICK_DELIVERY: Duration = Duration::from_micros(150);
 /// The pause between trials, which grows while they change nothing.
@@ -142,9 +141,9 @@ impl Growth {
     }
 
     /// Moves the search on. Returns when to be called again.
-    pub fn review(&mut self, open: usize, host: &impl Host, now: Time) -> Option<Time> {
+    pub fn review(&mut self, open: usize, survey: &mut Survey<impl Host>, now: Time) -> Option<Time> {
         self.set_busy(self.busy_since.is_some(), now);
-        if host.spare_flows() < 0 && self.wanted > self.least {
+        if survey.spare_flows() < 0 && self.wanted > self.least {
             self.rest_with(self.wanted.min(open) / 2, now);
         }
         match self.phase {
@@ -154,12 +153,12 @@ impl Growth {
             Phase::Settling { .. } => {}
             Phase::Resting { until } => {
                 if let Some(measure) = self.end_epoch() {
-                    self.watch(measure, now >= until, host, now);
+                    self.watch(measure, now >= until, survey, now);
                 }
             }
             Phase::Measuring { baseline } => {
                 if let Some(result) = self.end_epoch() {
-                    self.judge(baseline, result, host, now);
+                    self.judge(baseline, result, survey, now);
                 }
             }
         }
@@ -185,9 +184,9 @@ impl Growth {
     }
 
     /// Starts a trial when one is `due`, or when there is a reason not to wait for it.
-    fn watch(&mut self, measure: Measure, due: bool, host: &impl Host, now: Time) {
+    fn watch(&mut self, measure: Measure, due: bool, survey: &mut Survey<impl Host>, now: Time) {
         let collapsed = measure.flows <= NO_MAJORITY && measure.rate * COLLAPSE_FACTOR < self.peak;
-        self.peak = if collapsed { measure.rate } else { measure.rate.max(self.peak * PEAK_MEMORY) };
+        self.peak = measure.rate.max(self.peak * PEAK_MEMORY);
         let at_the_cap = !measure.small && self.cap.is_some_and(|cap| measure.rate >= cap * NEAR_THE_CAP);
         if due && std::mem::take(&mut self.shrink_next) && measure.flows > self.least {
             // If a quarter does as well, half is enough.
@@ -196,14 +195,14 @@ impl Growth {
             // Only a rival can show that a lone flow is slow. The better of the two stays.
             self.start(2, measure, now);
         } else if due || collapsed || at_the_cap {
-            let started = self.try_more(measure, host, now);
+            let started = self.try_more(measure, survey, now);
             if due && !started {
                 self.conclude(measure.flows, now);
             }
         }
     }
 
-    fn judge(&mut self, baseline: Measure, result: Measure, host: &impl Host, now: Time) {
+    fn judge(&mut self, baseline: Measure, result: Measure, survey: &mut Survey<impl Host>, now: Time) {
         if result.flows < baseline.flows {
             let harmless = result.throughput() >= baseline.throughput() * HARMLESS_LOSS;
             self.cap = self.cap.filter(|_| result.flows > self.least || !harmless).map(|_| result.rate);
@@ -222,7 +221,7 @@ impl Growth {
                 self.cap = Some(self.cap.map_or(result.rate, |cap| cap.min(result.rate)));
             }
             self.rest = FIRST_REST;
-            if !self.try_more(result, host, now) {
+            if !self.try_more(result, survey, now) {
                 self.rest_with(result.flows, now);
             }
         } else if gained || self.cap.is_some() {
@@ -234,13 +233,13 @@ impl Growth {
         }
     }
 
-    fn try_more(&mut self, baseline: Measure, host: &impl Host, now: Time) -> bool {
+    fn try_more(&mut self, baseline: Measure, survey: &mut Survey<impl Host>, now: Time) -> bool {
         let goal = (2 * self.wanted).max(if self.cap.is_some() { FEW_FLOWS } else { 0 }).min(self.most);
-        let more = goal.saturating_sub(self.wanted).min(host.spare_flows().max(0) as usize);
-        let cpu_bound = baseline.rate >= CPU_BOUND_RATE && host.cpu_bound();
+        let more = goal.saturating_sub(self.wanted).min(survey.spare_flows().max(0) as usize);
+
         // A few small messages take turns on many flows, and can use up the cap of each.
         let limited = if baseline.small { !baseline.quick } else { baseline.needs_all_flows() };
-        let worthwhile = more > 0 && limited && !cpu_bound;
+        let worthwhile = more > 0 && limited && !survey.is_cpu_bound(baseline.rate);
         if worthwhile {
             self.start(self.wanted + more, baseline, now);
         }
@@ -249,6 +248,8 @@ impl Growth {
 
     fn start(&mut self, flows: usize, baseline: Measure, now: Time) {
         self.wanted = flows.max(self.least);
+        // A collapse is tried once. One that is put off for a busy core is looked at again.
+        self.peak = baseline.rate;
         self.phase = Phase::Settling { baseline, until: now + SETTLE_LIMIT };
     }
 

@@ -6,6 +6,7 @@ mod health;
 mod messages;
 mod outbox;
 mod scheduler;
+mod survey;
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use self::messages::Messages;
 pub(super) use self::outbox::Outbox;
 use self::outbox::Standing;
 use self::scheduler::is_active;
+use self::survey::Survey;
 use super::flow::{Flow, Flows};
 use super::frame::{Ack, Frame};
 use super::tally::{Tally, Wait};
@@ -184,7 +186,7 @@ impl<R: Region> Sender<R> {
         let nudge = self.nudge(flows, now);
         let health = self.health.review(flows, &mut self.messages, host, now);
         let serving = flows.iter().filter(|flow| self.serves(flow, now)).count();
-        let growth = self.growth.review(serving, host, now);
+        let growth = self.growth.review(serving, &mut Survey { flows, host }, now);
         // A condemned flow goes only when another works: until then it may be the first to recover.
         if flows.iter().any(is_active) {
             while let Some(id) = flows.find(|flow| self.health.is_condemned(flow, now)) {

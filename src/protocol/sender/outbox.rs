@@ -76,6 +76,9 @@ pub(in crate::protocol) struct Outbox {
     pub(super) standing: Standing,
     pub(super) benched_at: Option<Time>,
     pub(super) gauge: Gauge,
+    /// The time that its deliveries took since the kernel's count was `time_on_network`.
+    pub(super) worked: Duration,
+    pub(super) time_on_network: Duration,
     /// Payload that was handed back for other flows to carry.
     pub resent_bytes: u64,
 }
@@ -187,8 +190,9 @@ impl Outbox {
                 sum.last = entry;
             }
         }
-        if delivery.is_some() {
+        if let Some(delivery) = delivery {
             self.acked_at = now;
+            self.worked += delivery.took;
         }
         Ok(delivery)
     }

@@ -1,0 +1,64 @@
+//! What a receiver makes of a chunk whose sender has aborted, frame by frame.
+
+use nccl_net_braid::protocol::frame::{Chunk, Frame};
+use nccl_net_braid::protocol::{Endpoint, Failure, FlowId, Time};
+
+use crate::driver::End;
+use crate::memory::{Buffer, byte};
+use crate::{RECEIVER, scenario};
+
+const HALF: u32 = 64 << 10;
+
+fn receiver() -> (Endpoint<Buffer>, [FlowId; 2]) {
+    let mut endpoint = End::new(RECEIVER, &scenario(Vec::new())).endpoint;
+    let flows = [(); 2].map(|()| endpoint.handle_accepted(0, 0, Time::ZERO).unwrap());
+    endpoint.post(Buffer::new(0, 2 * HALF as usize, 2 * HALF as usize), Time::ZERO);
+    (endpoint, flows)
+}
+
+fn feed(endpoint: &mut Endpoint<Buffer>, flow: FlowId, mut bytes: &[u8]) {
+    while !bytes.is_empty()
+        && let Some(plan) = endpoint.poll_read(flow)
+    {
+        let (staged, rest) = bytes.split_at(plan.staging.min(bytes.len()));
+        endpoint.handle_read(flow, plan, 0, staged, Time::ZERO);
+        bytes = rest;
+    }
+}
+
+fn half(index: u32, intact: bool) -> Vec<u8> {
+    let offset = index * HALF;
+    let chunk = Chunk { message: 0, total: 2 * HALF, offset, len: HALF, ring_at: 0, wants_ack: true };
+    let payload = (offset..offset + HALF).map(|at| byte(0, at as usize));
+    Frame::Data(chunk).encode().into_iter().chain(payload).chain(Frame::Seal { intact }.encode()).collect()
+}
+
+#[test]
+fn a_void_seal_undoes_an_earlier_copy_too() {
+    let (mut endpoint, [flow, _]) = receiver();
+    feed(&mut endpoint, flow, &[half(0, true), half(0, false), half(1, true)].concat());
+    assert_eq!(endpoint.done(), 0);
+    feed(&mut endpoint, flow, &half(0, true));
+    assert_eq!(endpoint.done(), 1);
+}
+
+#[test]
+fn the_chunks_of_a_flow_that_was_reset_neither_count_nor_undo() {
+    let (mut endpoint, [reset, other]) = receiver();
+    feed(&mut endpoint, other, &half(0, true));
+    endpoint.handle_reset(reset);
+    feed(&mut endpoint, reset, &[half(0, true), half(1, true)].concat());
+    assert_eq!(endpoint.done(), 0);
+    feed(&mut endpoint, other, &half(1, true));
+    assert_eq!(endpoint.done(), 1);
+}
+
+#[test]
+fn a_seal_that_is_missing_or_extra_is_a_violation() {
+    let (chunk, seal) = (half(0, true), Frame::Seal { intact: true }.encode());
+    for bytes in [[&chunk[..chunk.len() - seal.len()], &chunk[..]], [&chunk[..], &seal[..]]] {
+        let (mut endpoint, [flow, _]) = receiver();
+        feed(&mut endpoint, flow, &bytes.concat());
+        assert_eq!(endpoint.failure(), Some(Failure::Violation("a seal out of place")));
+    }
+}
