@@ -35,7 +35,8 @@ impl Buffer {
         // SAFETY: a new mapping, of which all but the guard is opened.
         let start = unsafe {
             let pages = libc::mmap(std::ptr::null_mut(), length + GUARD, libc::PROT_NONE, flags, -1, 0);
-            assert_eq!(libc::mprotect(pages, length, libc::PROT_READ | libc::PROT_WRITE), 0);
+            // qemu 7.2 refuses to protect an empty range.
+            assert!(length == 0 || libc::mprotect(pages, length, libc::PROT_READ | libc::PROT_WRITE) == 0);
             pages.cast::<u8>().add(length - size)
         };
         let mut buffer = Self { start, size };
