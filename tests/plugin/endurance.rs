@@ -143,6 +143,24 @@ fn ten_thousand_connect_and_close_cycles() {
     cycle(100);
 }
 
+#[test]
+#[ignore = "takes two minutes"]
+fn a_half_made_comm_that_nccl_has_stopped_polling_is_reaped() {
+    let pair = Pair::on_loopback(&[]).idle(Traffic::Small);
+    let sockets = || pair.ranks().map(|rank| rank.descriptors("socket").len());
+    let before = sockets();
+    let handle = pair.receiver.listen();
+    pair.receiver.signal(Signal::SIGSTOP);
+    pair.sender
+        .run(handle, |job, mut handle| assert!(job.nccl().try_connect(0, &mut handle).unwrap().is_none()));
+    pair.receiver.signal(Signal::SIGCONT);
+    sleep_ms(100_000);
+    assert!(sockets()[0] > before[0], "it was reaped early");
+    sleep_ms(20_000);
+    wait_until("the flows to close", || sockets() == before);
+    pair.transfer(10);
+}
+
 /// valgrind cannot see what io_uring writes, so this is of the epoll driver.
 #[test]
 #[ignore = "needs valgrind"]

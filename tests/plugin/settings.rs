@@ -94,3 +94,16 @@ fn variables_of_other_transports_are_honoured_or_named_once() {
     );
     rank.assert_no_warning();
 }
+
+#[test]
+fn outranking_rdma_devices_is_a_warning_unless_they_are_disabled() {
+    require_root!();
+    let script = "mount -t tmpfs none /sys/class && mkdir -p /sys/class/infiniband/mlx5_0 && exec \"$0\"";
+    let [enabled, disabled] = ["0", "1"].map(|value| {
+        let rank = Rank::under(&["unshare", "--mount", "sh", "-c", script], &[("NCCL_IB_DISABLE", value)]);
+        rank.run((), |job, ()| _ = job.nccl());
+        rank
+    });
+    assert_mentions(&enabled.only_warning(), &["RDMA", "mlx5_0", "NCCL_BRAID_ENABLE=0"]);
+    disabled.assert_no_warning();
+}

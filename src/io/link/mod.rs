@@ -429,3 +429,6 @@ impl Host for Surroundings<'_> {
         self.link.reactor.spare_flows(self.cpu_bound())
     }
 }
+
+#[cfg(test)]
+mod tests;
