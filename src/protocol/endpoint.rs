@@ -192,7 +192,7 @@ impl<R: Region> Endpoint<R> {
         }
         let rail = rail % self.dialer.rails();
         let id = self.flows.add(rail, Stage::Open, &Welcome::Admitted { queue }.encode(), now);
-        self.opened(rail, None, now);
+        self.opened(id, rail, None, now);
         self.settle(Ok(()), now);
         self.flows.get(id).map(|flow| flow.id)
     }
@@ -401,7 +401,7 @@ impl<R: Region> Endpoint<R> {
             (Some(Welcome::Admitted { queue }), Some(flow)) => {
                 (flow.stage, flow.queue) = (Stage::Open, Some(queue));
                 let (rail, handshake) = (flow.rail, now.saturating_sub(flow.born));
-                self.opened(rail, Some(handshake), now);
+                self.opened(id, rail, Some(handshake), now);
             }
             (Some(Welcome::Incompatible { oldest, newest }), _) => {
                 return Err(Failure::Incompatible { oldest, newest });
@@ -412,13 +412,13 @@ impl<R: Region> Endpoint<R> {
         Ok(())
     }
 
-    fn opened(&mut self, rail: usize, handshake: Option<Duration>, now: Time) {
+    fn opened(&mut self, id: FlowId, rail: usize, handshake: Option<Duration>, now: Time) {
         self.dialer.handle_opened(rail);
         if self.life == Life::Connecting {
             self.life = Life::Open;
         }
         match &mut self.side {
-            Side::Sender(sender) => sender.handle_opened(&mut self.flows, handshake, now),
+            Side::Sender(sender) => sender.handle_opened(&mut self.flows, id, handshake, now),
             Side::Receiver(receiver) => receiver.review_credit(&mut self.flows),
         }
         self.wake_by(now);

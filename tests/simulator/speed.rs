@@ -7,6 +7,7 @@ use nccl_net_braid::protocol::EAGER_MAX;
 use nccl_net_braid::protocol::frame::HEADER_BYTES;
 
 use crate::caller::Message;
+use crate::network::Fault;
 use crate::world::{Incident, Scenario, World};
 use crate::{MIB, RECEIVER, SENDER, ms, scenario, survive};
 
@@ -67,6 +68,24 @@ fn a_capped_link_is_filled_with_few_resends() {
             assert!(gbit > 3.7 && resent < most_resent);
         }
     }
+}
+
+#[test]
+fn replacements_that_are_slow_too_hold_up_no_message() {
+    let settled = ms(6000);
+    let mut scenario = Scenario { script: vec![Message::of(MIB); 4000], ..capped(4.0, 0.25, 1) };
+    let before = World::new(scenario.clone()).run(settled).connections;
+    let victim = before.iter().position(|it| it.sockets[SENDER].flow.is_some()).unwrap();
+    scenario.faults = vec![None; before.len()];
+    scenario.faults[victim] = Some((SENDER, before[victim].pipes[SENDER].sent + MIB, Fault::Slow));
+    let [good, bad] = [0, 3].map(|slow_replacements| {
+        let mut scenario = scenario.clone();
+        scenario.faults.extend(vec![Some((SENDER, 0, Fault::Slow)); slow_replacements]);
+        let world = World::new(scenario).run(settled + ms(500));
+        world.ends[SENDER].endpoint.tally(world.now)
+    });
+    assert_eq!((good.replacements, bad.replacements), (1, 4));
+    assert_eq!(bad.resent_bytes, good.resent_bytes);
 }
 
 #[test]

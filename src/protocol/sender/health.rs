@@ -12,7 +12,7 @@ use super::scheduler::{MIN_CHUNK, chunk_size, is_active};
 use crate::protocol::card::MAX_RAILS;
 use crate::protocol::flow::{Flow, FlowSet, Flows, Stage};
 use crate::protocol::frame::Frame;
-use crate::protocol::{Host, MAX_FLOWS, Region, Time};
+use crate::protocol::{FlowId, Host, MAX_FLOWS, Region, Time};
 
 /// A chunk is late after this many times its expected duration, plus the usual wait for an answer,
 /// which grows when flows take turns on a full link.
@@ -27,6 +27,12 @@ const KERNEL_TICK: Duration = Duration::from_millis(10);
 const BENCH_LIMIT: Duration = Duration::from_millis(50);
 /// A flow that is benched again this soon is given up: it only passed its probe on a burst.
 const RELAPSE_WITHIN: Duration = Duration::from_millis(250);
+/// A rested flow may carry one probe on a shaper's burst, so it must carry this many in a row.
+const PASSES_TO_RETURN: u32 = 2;
+/// A replacement may take a path as bad as the last, and has no past to tell: it needs this many.
+const PASSES_TO_START: u32 = 4;
+/// With fewer flows at work, waiting for a replacement costs more than a bad one would.
+const ENOUGH_TO_WAIT: usize = 8;
 /// Round trips added to the limits on silence and on the bench, for distant peers.
 const GRACE_ROUND_TRIPS: u32 = 4;
 /// Allows for a network 65,536 times slower than expected.
@@ -57,6 +63,8 @@ pub(super) struct Health {
     /// Flows given up since a chunk last arrived. Each doubles the time that the next is allowed,
     /// or on a network slower than expected no chunk would ever get through.
     fruitless: u32,
+    /// Flows given up whose replacements have yet to open.
+    vacancies: usize,
     /// The least wait before asking for news.
     reticence: Duration,
 }
@@ -109,9 +117,28 @@ impl Health {
             if delivery.last.frame == (Frame::Probe { filler: 0 }) {
                 self.usual_answer = (7 * self.usual_answer + trip.min(2 * self.patience())) / 8;
             }
-        } else if delivery.carried_filler && !flow.outbox.gauge.is_slow_sample(delivery.bytes, delivery.took)
+        } else if let Standing::Benched { passes_owed, .. } = &mut flow.outbox.standing
+            && delivery.carried_filler
         {
-            reinstate(flow);
+            let is_slow = flow.outbox.gauge.is_slow_sample(delivery.bytes, delivery.took);
+            *passes_owed = if is_slow { PASSES_TO_RETURN.max(*passes_owed) } else { *passes_owed - 1 };
+            if *passes_owed == 0 {
+                reinstate(flow);
+            }
+        }
+    }
+
+    /// Starts a replacement on the bench, where it costs no message anything if it is slow too.
+    pub fn handle_opened(&mut self, flows: &mut Flows, id: FlowId, now: Time) {
+        let is_replacement = self.vacancies > 0;
+        self.vacancies -= usize::from(is_replacement);
+        let others = flows.iter().filter(|flow| flow.id != id && is_active(flow)).count();
+        // Over a longer path, the probes would time TCP's slow start and fail every newcomer.
+        if let Some(flow) = flows.get_mut(id).filter(|_| is_replacement && others >= ENOUGH_TO_WAIT)
+            && self.round_trip() <= probe_time(flow) / 2
+        {
+            flow.outbox.standing =
+                Standing::Benched { since: now, relapse: false, passes_owed: PASSES_TO_START };
         }
     }
 
@@ -208,18 +235,22 @@ impl Health {
     }
 
     fn bench_ends(&self, flow: &Flow, since: Time) -> Time {
-        let trial = flow.outbox.gauge.expected(chunk_size(flow, false) as u64);
-        since + BENCH_LIMIT + GRACE_ROUND_TRIPS * (self.round_trip() + trial)
+        since + BENCH_LIMIT + GRACE_ROUND_TRIPS * (self.round_trip() + probe_time(flow))
     }
 
     pub fn handle_given_up(&mut self) {
         self.fruitless = (self.fruitless + 1).min(MOST_DOUBLINGS);
+        self.vacancies = (self.vacancies + 1).min(MAX_FLOWS);
     }
 
     /// Whether a flow should make way for a new one.
     pub fn is_condemned(&self, flow: &Flow, now: Time) -> bool {
-        matches!(flow.outbox.standing, Standing::Benched { since, relapse } if relapse || flow.silent || now >= self.bench_ends(flow, since))
+        matches!(flow.outbox.standing, Standing::Benched { since, relapse, .. } if relapse || flow.silent || now >= self.bench_ends(flow, since))
     }
+}
+
+fn probe_time(flow: &Flow) -> Duration {
+    flow.outbox.gauge.expected(chunk_size(flow, false) as u64)
 }
 
 /// Pokes are as far apart as the flow has been late, so they back off by doubling.
@@ -230,7 +261,7 @@ fn is_time_to_poke(flow: &Flow, since: Time, allowance: Duration, now: Time) -> 
 
 fn bench<R: Region>(flow: &mut Flow, messages: &mut Messages<R>, now: Time) {
     let relapse = flow.outbox.benched_at.replace(now).is_some_and(|before| now < before + RELAPSE_WITHIN);
-    flow.outbox.standing = Standing::Benched { since: now, relapse };
+    flow.outbox.standing = Standing::Benched { since: now, relapse, passes_owed: PASSES_TO_RETURN };
     flow.outbox.supersede(messages);
 }
 

@@ -151,11 +151,12 @@ impl<R: Region> Sender<R> {
     }
 
     /// Notes a flow that has opened, after a handshake of two round trips if it was dialled.
-    pub fn handle_opened(&mut self, flows: &mut Flows, handshake: Option<Duration>, now: Time) {
+    pub fn handle_opened(&mut self, flows: &mut Flows, id: FlowId, handshake: Option<Duration>, now: Time) {
         if let Some(handshake) = handshake {
             self.health.sample_round_trip(handshake / 2, now);
         }
         health::share_typical_rates(flows);
+        self.health.handle_opened(flows, id, now);
     }
 
     pub fn handle_closed(&mut self, flow: Flow) {

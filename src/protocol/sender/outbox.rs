@@ -18,8 +18,8 @@ const BULK_CHUNK: u32 = 1 << 10;
 pub(super) enum Standing {
     #[default]
     Active,
-    /// Late or slow: gets no chunks until a probe shows that it has recovered.
-    Benched { since: Time, relapse: bool },
+    /// Late, slow or on trial: gets no chunks until probes show that it is well.
+    Benched { since: Time, relapse: bool, passes_owed: u32 },
     /// Surplus: closed once its frames have arrived.
     Retiring,
 }
