@@ -37,6 +37,10 @@ impl Cells {
         self.bits == [0; WORDS]
     }
 
+    pub(super) fn contains(&self, bytes: Range<u32>) -> bool {
+        self.mask(bytes).iter().zip(self.bits).all(|(mask, bits)| mask & bits == *mask)
+    }
+
     pub(super) fn insert(&mut self, bytes: Range<u32>) {
         let mask = self.mask(bytes);
         self.bits = std::array::from_fn(|word| self.bits[word] | mask[word]);

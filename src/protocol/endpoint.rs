@@ -68,7 +68,7 @@ pub struct Endpoint<R> {
     failure: Option<Failure>,
     tally: Tally,
     deadline: Option<Time>,
-    /// Plans that are out and name a caller's buffer.
+    /// Plans that are out and pin a caller's buffer.
     lent: usize,
 }
 
@@ -315,20 +315,21 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// Plans a read. If this returns a plan, [`handle_read`](Self::handle_read) must follow.
+    /// If not, another read is out, and the driver asks again after that.
     pub fn poll_read(&mut self, id: FlowId) -> Option<ReadPlan<R>> {
         let flow = self.flows.get_mut(id).filter(|flow| !flow.reading)?;
-        flow.reading = true;
         let plan = match &mut self.side {
             Side::Sender(_) => ReadPlan::staged(ACK_STAGING),
-            Side::Receiver(receiver) => receiver.plan_read(flow),
+            Side::Receiver(receiver) => receiver.plan_read(flow)?,
         };
-        self.lent += usize::from(plan.direct.is_some());
+        flow.reading = true;
+        self.lent += usize::from(plan.pinned.is_some());
         Some(plan)
     }
 
     /// Takes what a read brought: `direct` bytes in the plan's buffer, and then `staged`.
     pub fn handle_read(&mut self, id: FlowId, plan: ReadPlan<R>, direct: usize, staged: &[u8], now: Time) {
-        self.lent -= usize::from(plan.direct.is_some());
+        self.lent -= usize::from(plan.pinned.is_some());
         if let Some(flow) = self.flows.get_mut(id) {
             flow.reading = false;
             if direct + staged.len() > 0 {

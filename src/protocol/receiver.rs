@@ -60,15 +60,27 @@ struct Slot<R> {
     missing: Option<Cells>,
     /// Set when the message began to arrive before its receive was posted.
     stash_at: Option<usize>,
-    /// Reads in progress into `region`.
+    /// What no chunk's header has named yet.
+    unclaimed: Option<Cells>,
+    /// Two chunks have named the same bytes, so one may overwrite what the other's seal vouched for.
+    contested: bool,
+    /// Reads in progress into `region`, or of a seal.
     pins: u32,
 }
 
 impl<R> Slot<R> {
-    const EMPTY: Self = Self { region: None, missing: None, stash_at: None, pins: 0 };
+    const EMPTY: Self =
+        Self { region: None, missing: None, stash_at: None, unclaimed: None, contested: false, pins: 0 };
 
     fn is_whole(&self) -> bool {
         self.missing.is_some_and(|cells| cells.is_empty())
+    }
+
+    fn claim(&mut self, chunk: &Chunk) {
+        let unclaimed = self.unclaimed.get_or_insert_with(|| Cells::all(chunk.total));
+        let bytes = chunk.offset..chunk.offset + chunk.len;
+        self.contested |= !unclaimed.contains(bytes.clone());
+        unclaimed.remove(bytes);
     }
 }
 
@@ -153,33 +165,40 @@ impl<R: Region> Receiver<R> {
         }
     }
 
-    pub fn plan_read(&mut self, flow: &Flow) -> ReadPlan<R> {
-        let sealed = flow.inbox.unsealed.is_some() || flow.inbox.current.is_some_and(|it| it.0.is_sealed());
-        let staging = match (sealed, flow.inbox.bulk) {
+    /// `None` while another flow reads a contested message. Such reads take turns, so that the seal
+    /// which completes the message is read after every byte of it.
+    pub fn plan_read(&mut self, flow: &Flow) -> Option<ReadPlan<R>> {
+        let inbox = &flow.inbox;
+        let sealed = inbox.unsealed.is_some() || inbox.current.is_some_and(|it| it.0.is_sealed());
+        // A read that ran past a header could bring a resend out of turn.
+        let large_under_way = self.received < self.started && self.latest_size as usize > EAGER_MAX;
+        let staging = match (sealed, inbox.bulk || large_under_way) {
             (true, _) => 2 * HEADER_BYTES,
             (false, true) => HEADER_BYTES,
             (false, false) => STAGING_BYTES,
         };
-        let Some((frame, left)) = flow.inbox.current else { return ReadPlan::staged(staging) };
-        if let Frame::Data(chunk) = frame
-            && flow.inbox.trusts(&chunk)
+        let (chunk, left) = match inbox.current {
+            Some((Frame::Data(chunk), left)) => (Some(chunk), left),
+            current => (inbox.unsealed, current.map_or(0, |it| it.1)),
+        };
+        if let Some(chunk) = chunk.filter(|chunk| inbox.trusts(chunk))
             && let Some(slot) = self.incomplete(chunk.message)
             && let (Some(region), None) = (&slot.region, slot.stash_at)
         {
-            let end = (chunk.offset + chunk.len) as usize;
+            if slot.contested && slot.pins > 0 {
+                return None;
+            }
             slot.pins += 1;
-            return ReadPlan {
-                direct: Some((region.clone(), end - left..end)),
-                staging,
-                message: chunk.message,
-            };
+            let end = (chunk.offset + chunk.len) as usize;
+            let direct = (left > 0).then(|| (region.clone(), end - left..end));
+            return Some(ReadPlan { direct, staging, pinned: Some(chunk.message) });
         }
-        ReadPlan::staged((left + staging).min(STAGING_BYTES))
+        Some(ReadPlan::staged((left + staging).min(STAGING_BYTES)))
     }
 
     pub fn unpin(&mut self, plan: &ReadPlan<R>) {
-        if plan.direct.is_some() {
-            self.slot(plan.message).pins -= 1;
+        if let Some(message) = plan.pinned {
+            self.slot(message).pins -= 1;
         }
     }
 
@@ -198,6 +217,9 @@ impl<R: Region> Receiver<R> {
         if let Frame::Data(chunk) = frame {
             flow.inbox.bulk = !chunk.is_eager() || chunk.len as usize >= WORTH_A_CALL;
             self.admit(&chunk)?;
+            if let Some(slot) = self.incomplete(chunk.message).filter(|_| frame.is_sealed()) {
+                slot.claim(&chunk);
+            }
         } else {
             self.eager_streak = 0;
         }

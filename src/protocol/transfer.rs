@@ -116,12 +116,13 @@ pub struct ReadPlan<R> {
     pub direct: Option<(R, Range<usize>)>,
     /// At most [`STAGING_BYTES`](super::STAGING_BYTES), and never 0.
     pub staging: usize,
-    pub(super) message: u64,
+    /// The message that cannot be done until this plan is back.
+    pub(super) pinned: Option<u64>,
 }
 
 impl<R> ReadPlan<R> {
     pub(super) fn staged(staging: usize) -> Self {
-        Self { direct: None, staging, message: 0 }
+        Self { direct: None, staging, pinned: None }
     }
 
     pub fn direct_size(&self) -> usize {

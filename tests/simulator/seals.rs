@@ -1,6 +1,6 @@
 //! What a receiver makes of a chunk whose sender has aborted, frame by frame.
 
-use nccl_net_braid::protocol::frame::{Chunk, Frame};
+use nccl_net_braid::protocol::frame::{Chunk, Frame, HEADER_BYTES};
 use nccl_net_braid::protocol::{Endpoint, Failure, FlowId, Time};
 
 use crate::driver::End;
@@ -51,6 +51,29 @@ fn the_chunks_of_a_flow_that_was_reset_neither_count_nor_undo() {
     assert_eq!(endpoint.done(), 0);
     feed(&mut endpoint, other, &half(1, true));
     assert_eq!(endpoint.done(), 1);
+}
+
+#[test]
+fn a_resend_waits_for_a_stalled_read_of_the_first_copy() {
+    let (mut endpoint, [first, second]) = receiver();
+    let chunk = half(0, true);
+    feed(&mut endpoint, first, &chunk[..100]);
+    let stalled = endpoint.poll_read(first).unwrap();
+    feed(&mut endpoint, second, &[&chunk[..], &half(1, true)].concat());
+    assert!(endpoint.poll_read(second).is_none());
+    endpoint.handle_read(first, stalled, 0, &[], Time::ZERO);
+    assert_eq!(endpoint.done(), 0, "a seal was read while the buffer could still be overwritten");
+    feed(&mut endpoint, second, &[&chunk[HEADER_BYTES..], &half(1, true)].concat());
+    assert_eq!(endpoint.done(), 1);
+}
+
+#[test]
+fn different_chunks_of_a_message_are_read_in_parallel() {
+    let (mut endpoint, flows) = receiver();
+    for (index, flow) in (0..).zip(flows) {
+        feed(&mut endpoint, flow, &half(index, true)[..100]);
+    }
+    assert!(flows.iter().all(|&flow| endpoint.poll_read(flow).is_some_and(|plan| plan.direct.is_some())));
 }
 
 #[test]
