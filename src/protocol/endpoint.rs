@@ -330,6 +330,9 @@ impl<R: Region> Endpoint<R> {
     /// Takes what a read brought: `direct` bytes in the plan's buffer, and then `staged`.
     pub fn handle_read(&mut self, id: FlowId, plan: ReadPlan<R>, direct: usize, staged: &[u8], now: Time) {
         self.lent -= usize::from(plan.pinned.is_some());
+        if let Side::Receiver(receiver) = &mut self.side {
+            receiver.unpin(&plan);
+        }
         if let Some(flow) = self.flows.get_mut(id) {
             flow.reading = false;
             if direct + staged.len() > 0 {
@@ -341,7 +344,6 @@ impl<R: Region> Endpoint<R> {
         }
         let result = self.parse(id, staged, now);
         if let Side::Receiver(receiver) = &mut self.side {
-            receiver.unpin(&plan);
             receiver.finish_read(&mut self.flows, id, &mut self.tally);
         }
         self.settle(result, now);

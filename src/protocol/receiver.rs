@@ -96,6 +96,8 @@ pub(super) struct Receiver<R> {
     /// One past the highest message seen, and its size.
     started: u64,
     latest_size: u32,
+    /// One past the highest message seen that is not eager.
+    large_started: u64,
     eager_streak: u32,
     /// One past the last receive that is large enough to need credit.
     credit_needed: u64,
@@ -121,6 +123,7 @@ impl<R: Region> Receiver<R> {
             stash: Ring::default(),
             started: 0,
             latest_size: 0,
+            large_started: 0,
             eager_streak: 0,
             credit_needed: 0,
             advertised: 0,
@@ -171,7 +174,7 @@ impl<R: Region> Receiver<R> {
         let inbox = &flow.inbox;
         let sealed = inbox.unsealed.is_some() || inbox.current.is_some_and(|it| it.0.is_sealed());
         // A read that ran past a header could bring a resend out of turn.
-        let large_under_way = self.received < self.started && self.latest_size as usize > EAGER_MAX;
+        let large_under_way = self.received < self.large_started;
         let staging = match (sealed, inbox.bulk || large_under_way) {
             (true, _) => 2 * HEADER_BYTES,
             (false, true) => HEADER_BYTES,
@@ -219,6 +222,7 @@ impl<R: Region> Receiver<R> {
             self.admit(&chunk)?;
             if let Some(slot) = self.incomplete(chunk.message).filter(|_| frame.is_sealed()) {
                 slot.claim(&chunk);
+                self.large_started = self.large_started.max(chunk.message + 1);
             }
         } else {
             self.eager_streak = 0;

@@ -59,11 +59,27 @@ fn a_resend_waits_for_a_stalled_read_of_the_first_copy() {
     let chunk = half(0, true);
     feed(&mut endpoint, first, &chunk[..100]);
     let stalled = endpoint.poll_read(first).unwrap();
+    // A small message that overtakes must not let the next read run past its header.
+    let empty = Chunk { message: 1, total: 0, offset: 0, len: 0, ring_at: 0, wants_ack: false };
+    feed(&mut endpoint, second, &Frame::Data(empty).encode());
     feed(&mut endpoint, second, &[&chunk[..], &half(1, true)].concat());
     assert!(endpoint.poll_read(second).is_none());
     endpoint.handle_read(first, stalled, 0, &[], Time::ZERO);
     assert_eq!(endpoint.done(), 0, "a seal was read while the buffer could still be overwritten");
     feed(&mut endpoint, second, &[&chunk[HEADER_BYTES..], &half(1, true)].concat());
+    assert_eq!(endpoint.done(), 1);
+}
+
+#[test]
+fn a_message_is_done_though_its_seal_comes_in_one_read_with_a_failure() {
+    let (mut endpoint, [flow, _]) = receiver();
+    endpoint.post(Buffer::new(1, 4, 4), Time::ZERO);
+    let message = [half(0, true), half(1, true)].concat();
+    let (payload, seal) = message.split_at(message.len() - HEADER_BYTES);
+    let oversize = Chunk { message: 1, total: 8, offset: 0, len: 8, ring_at: 0, wants_ack: false };
+    feed(&mut endpoint, flow, payload);
+    feed(&mut endpoint, flow, &[seal, &Frame::Data(oversize).encode()].concat());
+    assert!(matches!(endpoint.failure(), Some(Failure::Oversize(_))));
     assert_eq!(endpoint.done(), 1);
 }
 

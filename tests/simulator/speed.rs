@@ -115,3 +115,12 @@ fn unequal_rails_add_up_and_a_lost_one_comes_back() {
     assert!(measure(scenario.clone(), ms(400), ms(3200)).gbit > 0.9);
     assert!(measure(scenario, ms(4000), ms(5000)).gbit > 2.7);
 }
+
+#[test]
+fn a_rail_of_capped_flows_comes_back_beside_one_with_many() {
+    let mut scenario = capped(1.0, 0.1, 1);
+    scenario.network.rails.push(1e9);
+    scenario.incidents.push((ms(14_000), Incident::Outage { rail: 1, lasts: ms(1000) }));
+    let gbit = measure(scenario, ms(16_000), ms(17_000)).gbit;
+    assert!(gbit > 1.8, "{gbit} Gbit/s");
+}

@@ -117,11 +117,15 @@ impl Health {
             if delivery.last.frame == (Frame::Probe { filler: 0 }) {
                 self.usual_answer = (7 * self.usual_answer + trip.min(2 * self.patience())) / 8;
             }
-        } else if let Standing::Benched { passes_owed, .. } = &mut flow.outbox.standing
+        } else if let Standing::Benched { since, passes_owed, .. } = &mut flow.outbox.standing
             && delivery.carried_filler
         {
-            let is_slow = flow.outbox.gauge.is_slow_sample(delivery.bytes, delivery.took);
-            *passes_owed = if is_slow { PASSES_TO_RETURN.max(*passes_owed) } else { *passes_owed - 1 };
+            if flow.outbox.gauge.is_slow_sample(delivery.bytes, delivery.took) {
+                *passes_owed = PASSES_TO_RETURN.max(*passes_owed);
+            } else {
+                // A probe that passes uses up none of the time allowed on the bench.
+                (*since, *passes_owed) = (*since + delivery.took, *passes_owed - 1);
+            }
             if *passes_owed == 0 {
                 reinstate(flow);
             }
@@ -132,7 +136,10 @@ impl Health {
     pub fn handle_opened(&mut self, flows: &mut Flows, id: FlowId, now: Time) {
         let is_replacement = self.vacancies > 0;
         self.vacancies -= usize::from(is_replacement);
-        let others = flows.iter().filter(|flow| flow.id != id && is_active(flow)).count();
+        // Only flows on its own rail can tell what rate to expect of it.
+        let rail = flows.get(id).map(|flow| flow.rail);
+        let peers = flows.iter().filter(|flow| Some(flow.rail) == rail && is_active(flow));
+        let others = peers.filter_map(|flow| flow.outbox.measured_rate()).count();
         // Over a longer path, the probes would time TCP's slow start and fail every newcomer.
         if let Some(flow) = flows.get_mut(id).filter(|_| is_replacement && others >= ENOUGH_TO_WAIT)
             && self.round_trip() <= probe_time(flow) / 2
