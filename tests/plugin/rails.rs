@@ -8,7 +8,8 @@ const RAILS: [&str; 2] = ["r0", "r1"];
 fn counting(links: &[&[&str]]) -> Network {
     let network = Network::with_links(links);
     for host in network.hosts() {
-        RAILS.iter().for_each(|rail| host.count(rail, &format!("iifname {rail} meta l4proto tcp")));
+        // The kernel resets a closed flow's late packet by the routing table, whatever its binding was.
+        RAILS.iter().for_each(|rail| host.count(rail, &format!("iifname {rail} tcp flags & rst == 0")));
     }
     network
 }
