@@ -4,6 +4,9 @@
 
 use std::ops::Range;
 
+use super::EAGER_MAX;
+use super::frame::HEADER_BYTES;
+
 /// A piece of a gathered write.
 #[derive(Clone, Debug)]
 pub enum Part<R> {
@@ -42,8 +45,11 @@ pub struct Batch<R> {
 }
 
 impl<R> Default for Batch<R> {
+    /// Reserves all that it can need: the largest batches are rare, and would allocate days into a job.
     fn default() -> Self {
-        Self { inline: Vec::new(), parts: Vec::new(), size: 0, control: 0, start: 0 }
+        let (inline, parts) =
+            (Vec::with_capacity(Self::MAX_INLINE_BYTES), Vec::with_capacity(Self::MAX_PARTS));
+        Self { inline, parts, size: 0, control: 0, start: 0 }
     }
 }
 
@@ -53,6 +59,8 @@ impl<R> Batch<R> {
     const FULL_BYTES: usize = 1 << 20;
     /// Keeps the copied bytes within the processor's cache.
     const FULL_INLINE_BYTES: usize = 128 << 10;
+    /// A batch that is nearly full still takes a whole frame.
+    const MAX_INLINE_BYTES: usize = Self::FULL_INLINE_BYTES + HEADER_BYTES + EAGER_MAX;
 
     pub fn parts(&self) -> &[Part<R>] {
         &self.parts
@@ -85,6 +93,7 @@ impl<R> Batch<R> {
 
     pub(super) fn push_inline(&mut self, bytes: &[u8]) {
         let start = self.inline.len();
+        debug_assert!(start + bytes.len() <= Self::MAX_INLINE_BYTES);
         self.inline.extend_from_slice(bytes);
         self.size += bytes.len();
         match self.parts.last_mut() {
@@ -127,5 +136,23 @@ impl<R> ReadPlan<R> {
 
     pub fn direct_size(&self) -> usize {
         self.direct.as_ref().map_or(0, |(_, bytes)| bytes.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_batch_fits_what_was_reserved() {
+        let mut batch = Batch::<()>::default();
+        let reserved = (batch.inline.capacity(), batch.parts.capacity());
+        batch.push_inline(&vec![0; Batch::<()>::FULL_INLINE_BYTES - 1]);
+        assert!(batch.has_room());
+        batch.push_inline(&[0; HEADER_BYTES]);
+        batch.push_inline(&vec![0; EAGER_MAX]);
+        assert!(!batch.has_room() && !batch.pad(usize::MAX));
+        batch.push(Part::Seal { total: 0, bytes: 0..HEADER_BYTES });
+        assert_eq!((batch.inline.capacity(), batch.parts.capacity()), reserved);
     }
 }
