@@ -1,5 +1,7 @@
 //! Frame headers: 32 bytes each, little-endian.
 
+use std::ops::Range;
+
 use super::card::{MAGIC, OLDEST_VERSION, VERSION};
 use super::{EAGER_MAX, EAGER_RING, MAX_MESSAGE, cells};
 
@@ -179,6 +181,11 @@ impl Frame {
 impl Chunk {
     pub fn is_eager(&self) -> bool {
         self.total as usize <= EAGER_MAX
+    }
+
+    /// The part of its message that it carries.
+    pub(super) fn bytes(&self) -> Range<u32> {
+        self.offset..self.offset + self.len
     }
 
     fn checked(self) -> Result<Self, &'static str> {

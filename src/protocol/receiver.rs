@@ -78,9 +78,8 @@ impl<R> Slot<R> {
 
     fn claim(&mut self, chunk: &Chunk) {
         let unclaimed = self.unclaimed.get_or_insert_with(|| Cells::all(chunk.total));
-        let bytes = chunk.offset..chunk.offset + chunk.len;
-        self.contested |= !unclaimed.contains(bytes.clone());
-        unclaimed.remove(bytes);
+        self.contested |= !unclaimed.contains(chunk.bytes());
+        unclaimed.remove(chunk.bytes());
     }
 }
 
@@ -192,7 +191,7 @@ impl<R: Region> Receiver<R> {
                 return None;
             }
             slot.pins += 1;
-            let end = (chunk.offset + chunk.len) as usize;
+            let end = chunk.bytes().end as usize;
             let direct = (left > 0).then(|| (region.clone(), end - left..end));
             return Some(ReadPlan { direct, staging, pinned: Some(chunk.message) });
         }
@@ -263,7 +262,7 @@ impl<R: Region> Receiver<R> {
         let (bytes, rest) = input.split_at(left.min(input.len()));
         *input = rest;
         if let Frame::Data(chunk) = frame {
-            let offset = (chunk.offset + chunk.len) as usize - left;
+            let offset = chunk.bytes().end as usize - left;
             match self.incomplete(chunk.message).filter(|_| flow.inbox.trusts(&chunk)) {
                 Some(&mut Slot { stash_at: Some(at), .. }) => {
                     self.stash[at + offset..][..bytes.len()].copy_from_slice(bytes);
@@ -295,7 +294,7 @@ impl<R: Region> Receiver<R> {
     fn handle_chunk(&mut self, flow: &mut Flow, chunk: &Chunk, intact: bool) {
         flow.inbox.ack_due |= chunk.wants_ack;
         if let Some(Slot { missing: Some(cells), .. }) = self.incomplete(chunk.message) {
-            let bytes = chunk.offset..chunk.offset + chunk.len;
+            let bytes = chunk.bytes();
             if !intact {
                 cells.insert(bytes);
             } else if flow.inbox.trusts(chunk) {

@@ -208,7 +208,7 @@ impl<R: Region> Messages<R> {
     /// Makes a chunk's bytes unsent again.
     pub fn requeue(&mut self, chunk: &Chunk) {
         if let Some(message) = self.undelivered(chunk.message) {
-            message.unsent.insert(chunk.offset..chunk.offset + chunk.len);
+            message.unsent.insert(chunk.bytes());
             self.first_unsent = self.first_unsent.min(chunk.message);
         }
     }
@@ -216,7 +216,7 @@ impl<R: Region> Messages<R> {
     /// Notes that a chunk arrived, which makes a resend of it needless.
     pub fn handle_delivered(&mut self, chunk: &Chunk) {
         if let Some(message) = self.undelivered(chunk.message) {
-            message.unsent.remove(chunk.offset..chunk.offset + chunk.len);
+            message.unsent.remove(chunk.bytes());
         }
     }
 
@@ -230,7 +230,7 @@ impl<R: Region> Messages<R> {
     /// Adds a chunk's payload, less its first `skip` bytes, to a write. Returns `false`, adding
     /// nothing, once the receiver has the message: its buffer may then be the caller's again.
     pub fn gather(&mut self, chunk: &Chunk, skip: usize, batch: &mut Batch<R>) -> bool {
-        let bytes = chunk.offset as usize + skip..(chunk.offset + chunk.len) as usize;
+        let bytes = chunk.offset as usize + skip..chunk.bytes().end as usize;
         let still_lent = (self.done..self.limit).contains(&chunk.message);
         let Some(message) = self.undelivered(chunk.message) else { return false };
         if chunk.is_eager() && !(still_lent && bytes.len() >= WORTH_A_CALL) {
