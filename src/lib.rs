@@ -1,6 +1,6 @@
 //! Braid, an NCCL network plugin that balances each connection over many TCP flows.
 //!
-//! Imports point one way: [`abi`] → `comms` → [`io`] → [`protocol`].
+//! Imports point one way: [`abi`] → `comms` → [`io`] → `sys` → [`protocol`].
 
 pub mod abi;
 pub mod config;
@@ -13,6 +13,7 @@ mod comms;
 mod error;
 mod log;
 mod sync;
+mod sys;
 
 /// The version of the plugin.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,6 +1,8 @@
 //! Locking that never turns one panic into a second.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+pub(crate) use std::sync::Mutex;
+pub(crate) use std::sync::atomic::AtomicBool;
+use std::sync::{MutexGuard, PoisonError, TryLockError};
 
 /// Locks data that is whole between any two statements, so that poison says nothing about it.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -15,7 +15,7 @@ use super::profiler;
 use crate::comms::{self, Comm, Context, Listener};
 use crate::error::{Class, Result};
 use crate::log;
-use crate::protocol::card::CARD_BYTES;
+use crate::protocol::handle::HANDLE_BYTES;
 
 type Out = *mut *mut c_void;
 
@@ -75,8 +75,8 @@ pub(super) unsafe extern "C" fn listen_v11(
     // SAFETY: NCCL passes its context, room for a handle, and a place for the listen.
     guard(|| unsafe {
         put(out, null_mut())?;
-        let (listener, card) = resolve(context)?.listen(device)?;
-        put(handle.cast(), card)?;
+        let (listener, bytes) = comms::listen(&resolve(context)?, device)?;
+        put(handle.cast(), bytes)?;
         put(out, Box::into_raw(Box::new(listener)).cast())
     })
 }
@@ -130,8 +130,8 @@ unsafe fn connect(
     // SAFETY: by this function's contract.
     guard(|| unsafe {
         put(out, null_mut())?;
-        let handle = borrow::<[u8; CARD_BYTES]>(handle, "handle")?;
-        put(out, export(resolve(context)?.connect(device, handle, traffic_class(config))?))
+        let handle = borrow::<[u8; HANDLE_BYTES]>(handle, "handle")?;
+        put(out, export(comms::connect(&resolve(context)?, device, handle, traffic_class(config))?))
     })
 }
 

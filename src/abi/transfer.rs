@@ -11,8 +11,8 @@ use super::guard::{borrow, guard, put};
 use super::profiler;
 use crate::comms::{Comm, Request};
 use crate::error::{Class, Result};
-use crate::io::buffer::Buffer;
 use crate::protocol::{MAX_MESSAGE, Role};
+use crate::sys::buffer::Buffer;
 
 type Out = *mut *mut c_void;
 

@@ -2,15 +2,18 @@
 
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use crossbeam_utils::Backoff;
 
 use super::context::Context;
-use super::directory::Connection;
+use super::directory::Pairing;
 use crate::error::{Class, Error, Result};
-use crate::io::buffer::Buffer;
-use crate::io::clock;
+use crate::io::event_loop::EventLoop;
 use crate::protocol::{Failure, MAX_REQUESTS, Region, Role, Time};
 use crate::sync::lock;
+use crate::sys::buffer::Buffer;
+use crate::sys::clock;
 
 /// A request from its post until `test` reports it done.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +42,9 @@ pub(crate) struct Request {
 
 pub(crate) struct Comm {
     context: Arc<Context>,
-    connection: Arc<Connection>,
+    pairing: Arc<Pairing>,
+    /// The loop of the thread that first posted.
+    home: OnceLock<Arc<EventLoop>>,
     requests: [Request; MAX_REQUESTS],
     /// The next request's number. Locked for the whole post, which keeps the numbers in step.
     posted: Mutex<u64>,
@@ -47,10 +52,13 @@ pub(crate) struct Comm {
 }
 
 impl Comm {
-    pub(super) fn new(context: Arc<Context>, connection: Arc<Connection>) -> Arc<Self> {
+    pub(super) fn new(context: Arc<Context>, pairing: Arc<Pairing>) -> Arc<Self> {
+        pairing.claimed.store(true, Relaxed);
+        context.handle_opened();
         Arc::new_cyclic(|comm| Self {
             context,
-            connection,
+            pairing,
+            home: OnceLock::new(),
             requests: std::array::from_fn(|_| Request { comm: comm.clone(), pending: Mutex::new(None) }),
             posted: Mutex::new(0),
             warned: AtomicBool::new(false),
@@ -66,8 +74,8 @@ impl Comm {
         start_event: Option<impl FnOnce(RawFd) -> usize>,
     ) -> Result<Option<&Request>> {
         self.context.check_process()?;
-        let link = &self.connection.link;
-        if role != link.role {
+        let connection = &self.pairing.connection;
+        if role != connection.role {
             return Err(Class::Usage.error("a send was posted to a receive comm, or the reverse"));
         }
         let mut posted = lock(&self.posted);
@@ -76,8 +84,10 @@ impl Comm {
         if place.is_some() {
             return Ok(None);
         }
-        let event = start_event.map_or(0, |start| start(link.some_descriptor().unwrap_or(-1)));
-        let posted_at = link.post(buffer);
+        let event = start_event
+            .map_or(0, |start| start(connection.flows().first().map_or(-1, |(_, socket)| socket.raw())));
+        let home = self.home.get_or_init(|| self.context.runtime.reactor.bring_home(connection));
+        let posted_at = home.post(connection, buffer);
         *place =
             Some(Pending { number: *posted, size: buffer.size(), region, posted_at, event, failed: None });
         *posted += 1;
@@ -88,19 +98,34 @@ impl Comm {
     /// is being aborted, and all that is pending fails.
     pub fn deregister(&self, region: usize) {
         if self.context.check_process().is_ok() {
-            let done = self.connection.link.done();
+            let done = self.pairing.connection.done();
             if self.pending().any(|pending| pending.region == region && pending.number >= done) {
-                self.connection.link.close();
+                self.abandon();
             }
         }
     }
 
     pub fn close(self: Arc<Self>) {
         if self.context.check_process().is_ok() {
-            self.connection.close();
-            self.context.handle_closed(&self.connection);
+            self.abandon();
+            self.pairing.close();
+            self.context.handle_closed(&self.pairing);
         } else {
             std::mem::forget(self);
+        }
+    }
+
+    /// Gives up what is pending, and returns once neither a thread nor the kernel can use its buffers.
+    fn abandon(&self) {
+        let (connection, backoff) = (&self.pairing.connection, Backoff::new());
+        let was_pending = connection.close();
+        // The farewell leaves now, and not when the background thread comes by.
+        loop {
+            self.home.get().map(|home| home.try_turn());
+            if !(was_pending && connection.holds_buffers()) {
+                return;
+            }
+            backoff.snooze();
         }
     }
 
@@ -110,15 +135,15 @@ impl Comm {
 
     /// The error for a request that will never be done. Only the comm's first is logged.
     fn error(&self, failure: Option<Failure>) -> Error {
-        let done = self.connection.link.done();
+        let done = self.pairing.connection.done();
         let waiting: Vec<_> = self.pending().filter(|pending| pending.number >= done).collect();
         let since = waiting.iter().map(|pending| pending.posted_at).min().unwrap_or_else(clock::now);
         let (count, bytes) = (waiting.len(), waiting.iter().map(|pending| pending.size).sum::<usize>());
         let kind =
-            if self.connection.link.role == Role::Sender { "send(s) of" } else { "receive(s) of up to" };
+            if self.pairing.connection.role == Role::Sender { "send(s) of" } else { "receive(s) of up to" };
         let seconds = clock::now().saturating_sub(since).as_secs_f64();
         let mut error = explain(
-            &self.connection,
+            &self.pairing,
             failure,
             &format!("{count} {kind} {bytes} bytes pending for {seconds:.1} s"),
         );
@@ -128,7 +153,7 @@ impl Comm {
 }
 
 /// The one warning of a failed comm. No `failure` means that a panic has stopped it.
-pub(super) fn explain(connection: &Connection, failure: Option<Failure>, pending: &str) -> Error {
+pub(super) fn explain(pairing: &Pairing, failure: Option<Failure>, pending: &str) -> Error {
     let class = failure.map_or(Class::Internal, Class::from);
     let cause =
         failure.map_or("Braid met an internal error; please report it".into(), |failure| failure.to_string());
@@ -138,7 +163,7 @@ pub(super) fn explain(connection: &Connection, failure: Option<Failure>, pending
         Some(Failure::Exhausted(errno)) => remedy(Some(errno)),
         _ => "",
     };
-    class.error(format!("{} failed: {cause}{remedy}; {pending}", connection.describe()))
+    class.error(format!("{} failed: {cause}{remedy}; {pending}", pairing.describe()))
 }
 
 /// What the operator can do about a shortage of descriptors.
@@ -160,23 +185,21 @@ impl Request {
         if let Some(class) = pending.failed {
             return Err(class.silent());
         }
-        let link = &comm.connection.link;
-        if pending.number >= link.done() {
-            link.progress();
+        let connection = &comm.pairing.connection;
+        if let Some(home) = comm.home.get().filter(|_| pending.number >= connection.done()) {
+            home.poll(connection);
         }
-        if pending.number >= link.done() && !link.may_have_failed() {
+        if pending.number >= connection.done() && !connection.may_have_failed() {
             return Ok(None);
         }
-        let outcome = link.inspect(|endpoint| match pending.number < endpoint.done() {
-            true => Ok(endpoint.received_size(pending.number).unwrap_or(pending.size)),
-            false => Err(endpoint.failure()),
-        });
-        match outcome {
+        match connection.outcome(pending.number) {
             Some(Ok(size)) => {
                 *lock(&self.pending) = None;
-                Ok(Some(Completion { size, event: pending.event }))
+                Ok(Some(Completion { size: size.unwrap_or(pending.size), event: pending.event }))
             }
             Some(Err(None)) => Ok(None),
+            // The caller may reuse a buffer once its request has failed.
+            _ if connection.holds_buffers() => Ok(None),
             failed => {
                 let error = comm.error(failed.and_then(|outcome| outcome.err().flatten()));
                 *lock(&self.pending) = Some(Pending { failed: Some(error.class), ..pending });

@@ -2,11 +2,13 @@
 
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::{Mutex, MutexGuard};
 
 use crate::error::{Class, Result};
 use crate::host::interfaces::Interface;
 use crate::host::nic::Nic;
-use crate::io::route::Port;
+use crate::host::route::Netdev;
+use crate::sync::lock;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Device {
@@ -17,7 +19,7 @@ pub(crate) struct Device {
     pub speed_mbit: u32,
     /// The physical devices behind it: itself alone, unless it is fused.
     pub members: Vec<usize>,
-    pub ports: Vec<Port>,
+    pub netdevs: Vec<Netdev>,
 }
 
 #[derive(Debug, Default)]
@@ -28,15 +30,21 @@ pub(crate) struct Devices {
     listed: usize,
 }
 
-impl Devices {
-    pub const fn new() -> Self {
-        Self { list: Vec::new(), physical: 0, listed: 0 }
-    }
+/// They outlast every communicator, since NCCL keeps their numbers.
+pub(super) fn devices() -> MutexGuard<'static, Devices> {
+    static DEVICES: Mutex<Devices> = Mutex::new(Devices { list: Vec::new(), physical: 0, listed: 0 });
+    lock(&DEVICES)
+}
 
+pub(crate) fn with_devices<T>(run: impl FnOnce(&mut Devices) -> Result<T>) -> Result<T> {
+    run(&mut devices())
+}
+
+impl Devices {
     /// Starts afresh for an NCCL that may have reloaded the plugin, and would take a fused device
     /// for a physical one. In case it has not, fused devices keep their numbers.
     pub fn discover(&mut self, interfaces: &[Interface]) {
-        if !self.list[..self.physical].iter().map(|device| &device.ports[0].interface).eq(interfaces) {
+        if !self.list[..self.physical].iter().map(|device| &device.netdevs[0].interface).eq(interfaces) {
             self.list = interfaces.iter().enumerate().map(physical).collect();
             self.physical = self.list.len();
         }
@@ -55,8 +63,12 @@ impl Devices {
     }
 
     pub fn numa_nodes(&self) -> Vec<usize> {
-        let mut nodes: Vec<_> =
-            self.list.iter().flat_map(|device| &device.ports).filter_map(|port| port.numa_node).collect();
+        let mut nodes: Vec<_> = self
+            .list
+            .iter()
+            .flat_map(|device| &device.netdevs)
+            .filter_map(|netdev| netdev.numa_node)
+            .collect();
         nodes.sort_unstable();
         nodes.dedup();
         nodes
@@ -76,7 +88,7 @@ impl Devices {
             self.list.push(Device {
                 name: keep(&parts.iter().map(|part| part.name.to_bytes()).collect::<Vec<_>>().join(&b'+')),
                 speed_mbit: parts.iter().map(|part| part.speed_mbit).fold(0, u32::saturating_add),
-                ports: parts.iter().flat_map(|part| part.ports.clone()).collect(),
+                netdevs: parts.iter().flat_map(|part| part.netdevs.clone()).collect(),
                 members: indices.clone(),
                 ..*parts[0]
             });
@@ -95,7 +107,7 @@ fn physical((index, interface): (usize, &Interface)) -> Device {
         guid: nic.guid,
         speed_mbit: nic.speed_mbit,
         members: vec![index],
-        ports: vec![Port { interface: interface.clone(), numa_node: nic.numa_node }],
+        netdevs: vec![Netdev { interface: interface.clone(), numa_node: nic.numa_node }],
     }
 }
 

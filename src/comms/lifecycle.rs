@@ -5,17 +5,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use super::context::Context;
-use super::devices::Devices;
+use super::devices::devices;
 use super::runtime::Runtime;
 use crate::config::{self, Loaded};
 use crate::error::{Class, Result};
 use crate::host::interfaces::{self, Choice, Interface};
 use crate::host::{cpus, nic};
-use crate::io::descriptor;
+use crate::io::background::Background;
 use crate::io::driver::Kind;
-use crate::io::housekeeper::Housekeeper;
 use crate::io::reactor::Reactor;
 use crate::sync::{lock, try_lock};
+use crate::sys::descriptor;
 use crate::{VERSION, log};
 
 /// How long `finalize` waits for peers to confirm the last messages, since the process may end
@@ -25,15 +25,13 @@ const FINALIZE_PATIENCE: Duration = Duration::from_secs(1);
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Plugin {
-    running: Option<(Arc<Runtime>, Housekeeper)>,
+    running: Option<(Arc<Runtime>, Background)>,
     contexts: usize,
     /// The one context of ABI 10 and older, which is never finalized.
     legacy: Option<Arc<Context>>,
-    devices: Devices,
 }
 
-static PLUGIN: Mutex<Plugin> =
-    Mutex::new(Plugin { running: None, contexts: 0, legacy: None, devices: Devices::new() });
+static PLUGIN: Mutex<Plugin> = Mutex::new(Plugin { running: None, contexts: 0, legacy: None });
 /// The [`descriptor::generation`] that [`PLUGIN`] belongs to.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
@@ -58,7 +56,7 @@ pub(crate) fn init(communicator: Option<u64>, traffic_class: Option<u8>) -> Opti
             log::warn(&format!("not in use: {reason}"));
         }
         if started != Ok(true) {
-            plugin.devices.discover(&[]);
+            devices().discover(&[]);
             return None;
         }
     }
@@ -73,23 +71,19 @@ pub(crate) fn legacy_context() -> Option<Arc<Context>> {
     plugin().legacy.clone()
 }
 
-pub(crate) fn with_devices<T>(run: impl FnOnce(&mut Devices) -> Result<T>) -> Result<T> {
-    run(&mut plugin().devices)
-}
-
 pub(crate) fn finalize(context: &Context) -> Result<()> {
     if context.runtime.is_inherited() {
         return Ok(());
     }
     context.end();
-    context.runtime.wait_until_settled(Some(context), FINALIZE_PATIENCE);
+    context.runtime.wait_until_settled(Some(context.id), FINALIZE_PATIENCE);
     let mut plugin = plugin();
     plugin.contexts = plugin.contexts.checked_sub(1).ok_or(Class::Usage.error("finalize without init"))?;
     if plugin.contexts == 0 {
         log::silence();
-        // Otherwise the housekeeper stays, and goes on delivering.
-        if let Some((_, housekeeper)) = plugin.running.take_if(|(runtime, _)| runtime.is_settled(None)) {
-            housekeeper.stop();
+        // Otherwise the background thread stays, and goes on delivering.
+        if let Some((_, background)) = plugin.running.take_if(|(runtime, _)| runtime.is_settled(None)) {
+            background.stop();
         }
     }
     Ok(())
@@ -120,7 +114,7 @@ impl Plugin {
         }
         let all = interfaces::all().map_err(|error| format!("cannot list the interfaces: {error}"))?;
         let chosen = Choice::from_lookup(config::variable).select(&all)?;
-        self.devices.discover(&chosen);
+        devices().discover(&chosen);
         let runtime = match &self.running {
             Some((runtime, _)) => runtime.clone(),
             None => self.launch(loaded.settings, all).map_err(|error| format!("cannot start: {error}"))?,
@@ -130,7 +124,7 @@ impl Plugin {
             "version {VERSION}, using{}, io {}, up to {} workers, settings:{}",
             chosen.iter().enumerate().map(describe).collect::<String>(),
             runtime.reactor.driver.name(),
-            runtime.reactor.workers_allowed(),
+            runtime.reactor.workers.size(),
             if changed.is_empty() { " all default" } else { &changed },
         ));
         advise(&loaded.not_needed);
@@ -144,9 +138,9 @@ impl Plugin {
             ));
             Kind::Epoll
         });
-        let seats = cpus::seats(&settings, &self.devices.numa_nodes());
+        let seats = cpus::seats(&settings, &devices().numa_nodes());
         let runtime = Arc::new(Runtime::new(Reactor::new(settings, driver, seats)?, all)?);
-        self.running = Some((runtime.clone(), Housekeeper::start(&runtime.reactor, runtime.clone())?));
+        self.running = Some((runtime.clone(), Background::start(&runtime.reactor, runtime.clone())?));
         Ok(runtime)
     }
 }

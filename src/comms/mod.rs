@@ -7,8 +7,10 @@ mod directory;
 mod lifecycle;
 mod monitor;
 mod runtime;
+mod setup;
 
 pub(crate) use comm::{Comm, Request};
-pub(crate) use context::{Context, Listener};
-pub(crate) use devices::Device;
-pub(crate) use lifecycle::{at_exit, finalize, init, legacy_context, with_devices};
+pub(crate) use context::Context;
+pub(crate) use devices::{Device, with_devices};
+pub(crate) use lifecycle::{at_exit, finalize, init, legacy_context};
+pub(crate) use setup::{Listener, connect, listen};

@@ -6,14 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::directory::Connection;
-use super::runtime::Runtime;
-use crate::io::clock;
-use crate::io::descriptor::Descriptor;
-use crate::io::link::Link;
+use super::directory::Pairing;
+use crate::io::connection::Connection;
 use crate::protocol::{Role, Time};
 use crate::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Process, Snapshot};
-use crate::{VERSION, host, log};
+use crate::sys::clock;
+use crate::sys::descriptor::Descriptor;
+use crate::{host, log};
 
 /// A stall is logged after this long, well before frameworks' watchdogs, and then at each doubling.
 const FIRST_STALL_REPORT: Duration = Duration::from_secs(30);
@@ -50,50 +49,48 @@ impl Monitor {
         Self { file, ended: BTreeMap::new(), watches: HashMap::new() }
     }
 
-    pub fn update(&mut self, runtime: &Runtime, ended: &[Arc<Connection>], now: Time) {
-        for connection in ended {
-            *self.ended.entry(key(connection)).or_default() += &counters(&connection.link);
+    pub fn update(
+        &mut self,
+        process: Process,
+        mut pairings: Vec<Arc<Pairing>>,
+        ended: &[Arc<Pairing>],
+        now: Time,
+    ) {
+        for pairing in ended {
+            *self.ended.entry(key(pairing)).or_default() += &counters(&pairing.connection);
         }
-        let mut connections = runtime.directory.connections();
-        connections.sort_unstable_by_key(|connection| connection.serial);
-        self.watch(&connections, now);
-        let peers = self.peers(&connections, now);
+        pairings.sort_unstable_by_key(|pairing| pairing.serial);
+        self.watch(&pairings, now);
+        let peers = self.peers(&pairings, now);
         if let Some(file) = &self.file {
-            let process = Process {
-                version: VERSION.into(),
-                io: runtime.reactor.driver.name().into(),
-                workers: runtime.reactor.workers_started() as u64,
-                refused: runtime.gate.refused(),
-                uptime_ms: now.as_millis() as u64,
-            };
             let text = Snapshot { process, peers }.to_string();
             // A reader rejects a torn text, and the next second brings another.
             let _ = file.write_all_at(text.as_bytes(), 0).and_then(|()| file.set_len(text.len() as u64));
         }
     }
 
-    fn watch(&mut self, connections: &[Arc<Connection>], now: Time) {
+    fn watch(&mut self, pairings: &[Arc<Pairing>], now: Time) {
         let mut stalls = Vec::new();
         let before = std::mem::take(&mut self.watches);
-        for connection in connections {
-            let seen = connection
-                .link
+        for pairing in pairings {
+            let seen = pairing
+                .connection
                 .inspect(|it| (it.done(), it.posted() - it.done(), it.tally(now), it.failure()));
             let Some((done, pending @ 1.., tally, None)) = seen else { continue };
             let fresh = Watch { done, pending, since: now, report_after: FIRST_STALL_REPORT };
             let mut watch =
-                before.get(&connection.serial).copied().filter(|watch| watch.done == done).unwrap_or(fresh);
+                before.get(&pairing.serial).copied().filter(|watch| watch.done == done).unwrap_or(fresh);
             let stalled = now - watch.since;
             if stalled >= watch.report_after {
                 watch.report_after *= 2;
                 let culprit =
                     if tally.waits_for_peer() { "the peer to post its half" } else { "the network" };
-                let (who, seconds) = (connection.describe(), stalled.as_secs());
+                let (who, seconds) = (pairing.describe(), stalled.as_secs());
                 stalls.push(format!(
                     "{who} has stalled: {pending} request(s) have waited {seconds} s for {culprit}"
                 ));
             }
-            self.watches.insert(connection.serial, Watch { pending, ..watch });
+            self.watches.insert(pairing.serial, Watch { pending, ..watch });
         }
         stalls.iter().take(STALLS_NAMED).for_each(|stall| log::info(stall));
         if stalls.len() > STALLS_NAMED {
@@ -104,31 +101,33 @@ impl Monitor {
         }
     }
 
-    fn peers(&mut self, connections: &[Arc<Connection>], now: Time) -> Vec<Peer> {
+    fn peers(&mut self, pairings: &[Arc<Pairing>], now: Time) -> Vec<Peer> {
         let mut peers: BTreeMap<PeerKey, Peer> = BTreeMap::new();
         let mut listed = 0;
-        for connection in connections.iter().filter(|_| self.file.is_some()) {
-            let (peer, link) = (peers.entry(key(connection)).or_default(), &connection.link);
-            peer.counters += &counters(link);
-            let watch = self.watches.get(&connection.serial);
+        for pairing in pairings.iter().filter(|_| self.file.is_some()) {
+            let (peer, connection) = (peers.entry(key(pairing)).or_default(), &pairing.connection);
+            peer.counters += &counters(connection);
+            let watch = self.watches.get(&pairing.serial);
             peer.gauges += &Gauges {
                 comms: 1,
-                flows: link.inspect(|endpoint| endpoint.flows().count() as u64).unwrap_or(0),
+                flows: connection.inspect(|endpoint| endpoint.flows().count() as u64).unwrap_or(0),
                 pending: watch.map_or(0, |watch| watch.pending),
                 stalled_s: watch.map_or(0, |watch| (now - watch.since).as_secs()),
             };
             // Every peer gets at least one comm's flows, and so a round trip.
-            for (flow, round_trip) in
-                (listed < FLOWS_LISTED || peer.flows.is_empty()).then(|| link.flows()).into_iter().flatten()
+            for (flow, socket) in (listed < FLOWS_LISTED || peer.flows.is_empty())
+                .then(|| connection.flows())
+                .into_iter()
+                .flatten()
             {
                 listed += 1;
                 peer.flows.push(Flow {
-                    comm: connection.serial,
+                    comm: pairing.serial,
                     serial: flow.id.serial().into(),
-                    interface: link.routes[flow.rail].port.interface.name.clone(),
+                    interface: connection.routes[flow.rail].local.interface.name.clone(),
                     bytes: flow.bytes,
                     rate: flow.rate.unwrap_or(0.0) as u64,
-                    round_trip_us: round_trip.as_micros() as u64,
+                    round_trip_us: socket.round_trip().as_micros() as u64,
                     resent_bytes: flow.resent_bytes,
                     benched: flow.benched,
                 });
@@ -144,19 +143,19 @@ impl Monitor {
     }
 }
 
-fn key(connection: &Connection) -> PeerKey {
-    let direction = if connection.link.role == Role::Sender { "send" } else { "receive" };
-    let peer = &connection.peer;
+fn key(pairing: &Pairing) -> PeerKey {
+    let direction = if pairing.connection.role == Role::Sender { "send" } else { "receive" };
+    let peer = &pairing.peer;
     PeerKey {
         host: peer.host.clone(),
         address: peer.addresses[0].to_string(),
-        interface: connection.terms.device.clone(),
+        interface: pairing.terms.device.clone(),
         direction: direction.into(),
     }
 }
 
-pub(super) fn counters(link: &Link) -> Counters {
-    let tally = link.inspect(|endpoint| endpoint.tally(clock::now())).unwrap_or_default();
+pub(super) fn counters(connection: &Connection) -> Counters {
+    let tally = connection.inspect(|endpoint| endpoint.tally(clock::now())).unwrap_or_default();
     Counters {
         messages: tally.messages,
         bytes: tally.bytes,

@@ -1,50 +1,48 @@
-//! What lives from the first `init` to the last `finalize`, and the housekeeper's duties to it.
+//! What lives from the first `init` to the last `finalize`, and the background thread's duties to it.
 
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::context::Context;
-use super::directory::{Connection, Directory};
+use super::directory::{Directory, Pairing};
 use super::monitor::Monitor;
+use crate::VERSION;
 use crate::host::interfaces::Interface;
-use crate::io::clock::{self, SharedTime};
-use crate::io::descriptor;
-use crate::io::gate::{self, Doorkeeper, Gate};
-use crate::io::housekeeper::Household;
+use crate::io::acceptor::{self, Acceptor, Admit, Stream};
+use crate::io::background::Service;
 use crate::io::reactor::Reactor;
-use crate::io::socket::Socket;
-use crate::protocol::card::Card;
 use crate::protocol::frame::Welcome;
+use crate::protocol::handle::Handle;
 use crate::protocol::{Endpoint, Time};
+use crate::stats::Process;
 use crate::sync::lock;
+use crate::sys::clock::{self, SharedTime};
+use crate::sys::descriptor;
+use crate::sys::socket::Socket;
 
 /// How often comms are swept and their counters published.
-const CHORES_EVERY: Duration = Duration::from_secs(1);
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// How often a wait for the last messages looks again; about a round trip.
 const SETTLE_POLL: Duration = Duration::from_micros(200);
 
 pub(crate) struct Runtime {
     pub reactor: Arc<Reactor>,
-    pub gate: Gate,
+    pub acceptor: Acceptor,
     pub directory: Directory,
-    /// Every address of this host.
-    pub addresses: Vec<Interface>,
     pub host_name: String,
     monitor: Mutex<Monitor>,
-    chores_at: SharedTime,
+    sweep_at: SharedTime,
     generation: u32,
 }
 
 impl Runtime {
     pub fn new(reactor: Arc<Reactor>, addresses: Vec<Interface>) -> io::Result<Self> {
         Ok(Self {
-            gate: Gate::new(reactor.clone())?,
-            directory: Directory::default(),
-            addresses,
+            acceptor: Acceptor::new(reactor.clone())?,
+            directory: Directory::new(reactor.clone(), addresses),
             host_name: crate::host::name(),
             monitor: Mutex::new(Monitor::new(reactor.settings.stats)),
-            chores_at: SharedTime::default(),
+            sweep_at: SharedTime::default(),
             generation: descriptor::generation(),
             reactor,
         })
@@ -56,14 +54,13 @@ impl Runtime {
     }
 
     /// Whether no peer of a context, or of any, could lose anything if the process ended now.
-    pub fn is_settled(&self, context: Option<&Context>) -> bool {
-        let concerned =
-            |connection: &&Arc<Connection>| context.is_none_or(|it| it.id == connection.terms.context);
-        let owes = |connection: &Arc<Connection>| connection.link.inspect(Endpoint::owes_peer) == Some(true);
-        !self.directory.connections().iter().filter(concerned).any(owes)
+    pub fn is_settled(&self, context: Option<u64>) -> bool {
+        let concerned = |pairing: &&Arc<Pairing>| context.is_none_or(|id| id == pairing.terms.context);
+        let owes = |pairing: &Arc<Pairing>| pairing.connection.inspect(Endpoint::owes_peer) == Some(true);
+        !self.directory.pairings().iter().filter(concerned).any(owes)
     }
 
-    pub fn wait_until_settled(&self, context: Option<&Context>, patience: Duration) {
+    pub fn wait_until_settled(&self, context: Option<u64>, patience: Duration) {
         let deadline = clock::now() + patience;
         while !self.is_settled(context) && clock::now() < deadline {
             std::thread::sleep(SETTLE_POLL);
@@ -71,31 +68,38 @@ impl Runtime {
     }
 }
 
-impl Doorkeeper for Runtime {
-    fn admit(&self, card: Card, stream: gate::Connection) -> bool {
-        let Some(connection) = self.directory.find_or_make(&card, self) else {
-            gate::turn_away(&*stream, Welcome::UnknownToken);
+impl Admit for Runtime {
+    fn admit(&self, handle: Handle, stream: Stream) -> bool {
+        let Some(pairing) = self.directory.find_or_make(&handle) else {
+            acceptor::turn_away(&*stream, Welcome::UnknownToken);
             return false;
         };
         // A socket that takes no options is already dead, and the peer will dial again.
-        let Ok(socket) = Socket::adopt(stream, connection.link.options) else { return true };
-        let unwanted = connection.link.admit(socket, card.rail.into());
-        unwanted.inspect(|socket| gate::turn_away(socket, Welcome::UnknownToken)).is_none()
+        let Ok(socket) = Socket::adopt(stream, pairing.connection.options) else { return true };
+        let unwanted = pairing.connection.admit(socket, handle.rail.into());
+        unwanted.inspect(|socket| acceptor::turn_away(socket, Welcome::UnknownToken)).is_none()
     }
 }
 
-impl Household for Runtime {
-    fn gate(&self) -> &Gate {
-        &self.gate
+impl Service for Runtime {
+    fn acceptor(&self) -> &Acceptor {
+        &self.acceptor
     }
 
-    fn chores(&self, now: Time) -> Option<Time> {
-        if now >= self.chores_at.get() {
-            self.chores_at.set(now + CHORES_EVERY);
-            self.directory.connections().iter().for_each(|connection| connection.link.economize());
+    fn tick(&self, now: Time) -> Time {
+        if now >= self.sweep_at.get() {
+            self.sweep_at.set(now + SWEEP_EVERY);
+            self.directory.pairings().iter().for_each(|pairing| pairing.connection.economize());
             let ended = self.directory.sweep();
-            lock(&self.monitor).update(self, &ended, now);
+            let process = Process {
+                version: VERSION.into(),
+                io: self.reactor.driver.name().into(),
+                workers: self.reactor.workers.started() as u64,
+                refused: self.acceptor.refused(),
+                uptime_ms: now.as_millis() as u64,
+            };
+            lock(&self.monitor).update(process, self.directory.pairings(), &ended, now);
         }
-        Some(self.chores_at.get())
+        self.sweep_at.get()
     }
 }

@@ -3,6 +3,7 @@
 pub mod cpus;
 pub mod interfaces;
 pub mod nic;
+pub(crate) mod route;
 
 use std::ffi::CString;
 use std::fs::File;

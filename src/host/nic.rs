@@ -51,3 +51,11 @@ pub fn rdma_devices() -> Vec<String> {
     names.sort();
     names
 }
+
+/// The bytes that the interfaces with these names have sent. `/sys` may show another namespace's.
+pub(crate) fn bytes_sent(is_wanted: impl Fn(&str) -> bool) -> Option<u64> {
+    const SENT_BYTES_COLUMN: usize = 8;
+    let table = fs::read_to_string("/proc/thread-self/net/dev").ok()?;
+    let rows = table.lines().filter_map(|row| row.split_once(':')).filter(|(name, _)| is_wanted(name.trim()));
+    rows.map(|(_, counts)| counts.split_whitespace().nth(SENT_BYTES_COLUMN)?.parse::<u64>().ok()).sum()
+}

@@ -1,10 +1,10 @@
-//! Measures whether the thread that turns a lane has time to spare.
+//! Measures whether the thread that turns an event loop has time to spare.
 
 use std::time::Duration;
 
 use crate::protocol::Time;
 
-/// A verdict covers this much time: several large messages, and less than a growth epoch.
+/// A verdict covers this much time: several large messages.
 const WINDOW: Duration = Duration::from_millis(8);
 /// Even a thread that limits a ring waits for its peer some of the time.
 const SATURATED_SHARE: f32 = 0.7;

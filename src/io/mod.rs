@@ -1,28 +1,19 @@
-//! Sockets and threads: the drivers of the protocol core.
-//!
-//! Flows are grouped in lanes, and one thread at a time turns a lane. Locks are taken in this
-//! order: a lane's engine, a link's state, then any of the small ones, which hold no other.
+//! Drives the protocol core over real sockets. `docs/architecture.md` says which thread may touch what.
 
 pub mod driver;
 
-pub(crate) mod buffer;
-pub(crate) mod clock;
-pub(crate) mod descriptor;
-pub(crate) mod gate;
-pub(crate) mod housekeeper;
-pub(crate) mod link;
+pub(crate) mod acceptor;
+pub(crate) mod background;
+pub(crate) mod connection;
+pub(crate) mod event_loop;
 pub(crate) mod reactor;
-pub(crate) mod route;
-pub(crate) mod socket;
 
-mod engine;
-mod lane;
+mod agenda;
+mod mailbox;
 mod meter;
-mod pipe;
-mod poller;
-mod regular;
-mod seal;
-mod thread;
-mod uring;
+mod operation;
+mod slab;
 mod workers;
-mod zerocopy;
+
+#[cfg(test)]
+mod tests;

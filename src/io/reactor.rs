@@ -1,138 +1,139 @@
-//! What all of a process's links share: lanes, workers and the budget of flows.
+//! What all of a process's connections share: event loops, workers, and budgets of flows and memory.
 
+use std::collections::HashMap;
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::clock::{self, SharedTime};
+use super::connection::{Connection, LoopAddress, Process};
 use super::driver::Kind;
-use super::engine::Engine;
-use super::lane::Lane;
-use super::meter::{LONGEST_POLL_GAP, LONGEST_WORKER_SLEEP};
-use super::poller::Waker;
-use super::route::Route;
-use super::socket::{Options, Socket};
-use super::workers::Pool;
-use super::zerocopy::Policy;
+use super::event_loop::EventLoop;
+use super::meter::{LONGEST_POLL_GAP, Meter};
+use super::workers::Workers;
 use crate::config::Settings;
+use crate::host::route::Route;
 use crate::host::{self, cpus::Seat};
-use crate::sync::{lock, try_lock};
+use crate::protocol::handle::Handle;
+use crate::protocol::{Features, FlowBudget, Options, Pool};
+use crate::sync::lock;
+use crate::sys::clock::{self, SharedTime};
+use crate::sys::poller::Waker;
+use crate::sys::socket::Socket;
 
 /// Spare flows may take this share of the descriptor limit. Peers take as many again for the
 /// flows that they send on, and the rest is the application's.
 const DESCRIPTOR_SHARE: u64 = 4;
 /// Far more than any link needs: 400 Gbit/s in flows of 400 Mbit/s.
 const MOST_SPARE_FLOWS: u64 = 1024;
-/// Among hundreds of comms on a saturated core each looks capped, though more flows help none.
-const FLOWS_OF_A_BUSY_CORE: usize = 256;
 /// After descriptors or ports ran out, comms shed flows for this long.
 const SHORTAGE_LASTS: Duration = Duration::from_secs(5);
 
 pub(crate) struct Reactor {
     pub settings: Settings,
     pub driver: Kind,
-    /// Wakes the housekeeper.
+    /// Wakes the background thread.
     pub(super) waker: Arc<Waker>,
-    /// Holds the links that NCCL has not yet posted to.
-    pub(super) common: Arc<Lane>,
-    /// The lanes of NCCL's threads.
-    lanes: Mutex<Vec<(libc::pthread_t, Weak<Lane>)>>,
-    pub(super) pool: Pool,
-    pub(super) zero_copy: Arc<Policy>,
-    pub(super) links: AtomicUsize,
-    /// Flows beyond the first of each link.
-    pub(super) spare_in_use: AtomicUsize,
-    spare_budget: usize,
+    /// Holds the connections that NCCL has not yet posted to.
+    pub common: Arc<EventLoop>,
+    /// The loops of NCCL's threads.
+    loops: Mutex<Vec<(libc::pthread_t, Arc<EventLoop>)>>,
+    pub workers: Workers,
+    /// By the name of NCCL's device.
+    budgets: Mutex<HashMap<String, Arc<FlowBudget>>>,
+    pool: Arc<Pool>,
+    /// How many more flows senders may have, beyond the first of each.
+    spare_flows: AtomicIsize,
     shortage_until: SharedTime,
 }
 
 impl Reactor {
     pub fn new(settings: Settings, driver: Kind, seats: Vec<Seat>) -> io::Result<Arc<Self>> {
         let waker = Arc::new(Waker::new()?);
-        let zero_copy = Arc::new(Policy::new(&settings));
-        // It carries only handshakes, which are not worth a ring.
-        let common = Lane::new(Engine::new(Kind::Epoll, zero_copy.clone(), LONGEST_POLL_GAP), waker.clone())?;
         Ok(Arc::new(Self {
             settings,
             driver,
+            // It carries only handshakes, which are not worth an io_uring.
+            common: EventLoop::new(Kind::Epoll, waker.clone(), Meter::new(Duration::MAX))?,
             waker,
-            common,
-            lanes: Mutex::default(),
-            pool: Pool::new(seats),
-            zero_copy,
-            links: AtomicUsize::new(0),
-            spare_in_use: AtomicUsize::new(0),
-
-            spare_budget: (host::descriptor_limit() / DESCRIPTOR_SHARE).min(MOST_SPARE_FLOWS) as usize,
+            loops: Mutex::default(),
+            workers: Workers::new(seats, driver),
+            budgets: Mutex::default(),
+            pool: Arc::default(),
+            spare_flows: ((host::descriptor_limit() / DESCRIPTOR_SHARE).min(MOST_SPARE_FLOWS) as isize)
+                .into(),
             shortage_until: SharedTime::default(),
         }))
     }
 
-    pub fn socket_options(&self, traffic_class: Option<u8>) -> Options {
-        Options { timeout: self.settings.timeout, traffic_class, zero_copy: self.zero_copy.is_enabled() }
+    pub fn connection(
+        self: &Arc<Self>,
+        handle: Handle,
+        device: &str,
+        routes: Vec<Route>,
+        traffic_class: Option<u8>,
+    ) -> Arc<Connection> {
+        let budget = lock(&self.budgets).entry(device.into()).or_default().clone();
+        let shared = Options { features: Features::ALL, budget, pool: self.pool.clone() };
+        Connection::new(self.clone(), self.common.address.clone(), handle, routes, shared, traffic_class)
     }
 
-    pub fn workers_started(&self) -> usize {
-        self.pool.started()
-    }
-
-    pub fn workers_allowed(&self) -> usize {
-        self.pool.size()
-    }
-
-    /// Moves handshakes on, sparing a caller that waits for one the housekeeper's wake-up.
-    pub fn turn_common_lane(&self) {
-        if let Some(mut engine) = try_lock(&self.common.engine) {
-            engine.turn(&self.common, false);
-        }
-    }
-
-    /// The calling thread's lane, or for want of descriptors the common one.
-    pub(super) fn own_lane(&self) -> Arc<Lane> {
+    /// Moves a connection to the calling thread's loop. For want of descriptors it stays in the common one.
+    pub fn bring_home(&self, connection: &Connection) -> Arc<EventLoop> {
         let thread = nix::sys::pthread::pthread_self();
-        let mut lanes = lock(&self.lanes);
-        if let Some(lane) =
-            lanes.iter().filter(|(owner, _)| *owner == thread).find_map(|(_, lane)| lane.upgrade())
-        {
-            return lane;
-        }
-        let engine = Engine::new(self.driver, self.zero_copy.clone(), LONGEST_POLL_GAP);
-        let Ok(lane) = Lane::new(engine, self.waker.clone()) else { return self.common.clone() };
-        lanes.push((thread, Arc::downgrade(&lane)));
-        self.waker.wake();
-        lane
+        let mut loops = lock(&self.loops);
+        let known = loops.iter().find(|(owner, _)| *owner == thread).map(|(_, home)| home.clone());
+        let home = known.or_else(|| {
+            let home = EventLoop::new(self.driver, self.waker.clone(), Meter::new(LONGEST_POLL_GAP)).ok()?;
+            loops.push((thread, home.clone()));
+            self.waker.wake();
+            Some(home)
+        });
+        let home = home.unwrap_or_else(|| self.common.clone());
+        // While this is held, the loop does not count as finished.
+        let address = home.address.clone();
+        drop(loops);
+        connection.move_home(&address);
+        self.common.try_turn();
+        home
     }
 
-    /// Every lane that the housekeeper minds.
-    pub(super) fn minded_lanes(&self, into: &mut Vec<Arc<Lane>>) {
+    /// Every loop that the background thread minds. Those that are finished give back their descriptors.
+    pub(super) fn minded_loops(&self, into: &mut Vec<Arc<EventLoop>>) {
+        let mut loops = lock(&self.loops);
+        loops.retain(|(_, event_loop)| !event_loop.is_finished());
         into.clear();
-        into.push(self.common.clone());
-        lock(&self.lanes).retain(|(_, lane)| lane.upgrade().map(|lane| into.push(lane)).is_some());
+        into.extend(loops.iter().map(|(_, event_loop)| event_loop).chain([&self.common]).cloned());
+    }
+}
+
+impl Process for Reactor {
+    fn settings(&self) -> &Settings {
+        &self.settings
     }
 
-    pub(super) fn worker_for(&self, route: &Route, socket: &Socket) -> Option<Arc<Lane>> {
-        let cpu = socket.incoming_cpu().filter(|_| self.settings.placement);
-        let engine = || Engine::new(self.driver, self.zero_copy.clone(), LONGEST_WORKER_SLEEP);
-        self.pool.place(route.port.numa_node, cpu, engine)
+    fn has_workers(&self) -> bool {
+        self.workers.size() > 0
     }
 
-    pub(super) fn spare_flows(&self, cpu_bound: bool) -> isize {
-        let budget = if cpu_bound {
-            self.spare_budget.min(FLOWS_OF_A_BUSY_CORE.saturating_sub(self.links.load(Relaxed)))
-        } else {
-            self.spare_budget
-        };
-        let in_use = self.spare_in_use.load(Relaxed) as isize;
+    fn worker_for(&self, route: &Route, socket: &Socket) -> Option<Arc<LoopAddress>> {
+        self.workers.place(route.local.numa_node, socket.incoming_cpu().filter(|_| self.settings.placement))
+    }
+
+    fn workers_are_saturated(&self) -> bool {
+        self.workers.are_saturated()
+    }
+
+    fn spare_flows(&self) -> isize {
         // Comms that grow at the same moment may overshoot a little, which is no reason to shed.
-        if self.is_short() { -1 } else { (budget as isize - in_use).max(0) }
+        if clock::now() < self.shortage_until.get() { -1 } else { self.spare_flows.load(Relaxed).max(0) }
     }
 
-    pub(super) fn is_short(&self) -> bool {
-        clock::now() < self.shortage_until.get()
+    fn count_spare_flows(&self, change: isize) {
+        self.spare_flows.fetch_sub(change, Relaxed);
     }
 
-    pub(super) fn handle_shortage(&self) {
+    fn handle_shortage(&self) {
         self.shortage_until.set(clock::now() + SHORTAGE_LASTS);
     }
 }

@@ -1,30 +1,33 @@
 //! The process's pool of workers, which start when first needed and sleep when idle.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
-use super::engine::Engine;
-use super::lane::{Lane, WAKER_KEY};
-use super::poller::Waker;
-use super::{clock, thread};
+use super::connection::LoopAddress;
+use super::driver::Kind;
+use super::event_loop::EventLoop;
+use super::meter::{LONGEST_WORKER_SLEEP, Meter};
 use crate::host::cpus::Seat;
 use crate::log;
 use crate::sync::lock;
+use crate::sys::poller::{self, Waker};
+use crate::sys::{clock, thread};
 
 struct Worker {
     seat: Seat,
     /// `None` once it has failed to start.
-    running: OnceLock<Option<(Arc<Lane>, Arc<Waker>)>>,
+    running: OnceLock<Option<Arc<EventLoop>>>,
 }
 
 impl Worker {
-    fn lane(&self) -> Option<&Arc<Lane>> {
-        Some(&self.running.get()?.as_ref()?.0)
+    fn event_loop(&self) -> Option<&Arc<EventLoop>> {
+        self.running.get()?.as_ref()
     }
 
     fn has_failed(&self) -> bool {
@@ -32,20 +35,25 @@ impl Worker {
     }
 
     fn load(&self) -> usize {
-        if self.has_failed() { usize::MAX } else { self.lane().map_or(0, |lane| lane.load()) }
+        if self.has_failed() {
+            usize::MAX
+        } else {
+            self.event_loop().map_or(0, |it| it.address.load.load(Relaxed))
+        }
     }
 }
 
-pub(super) struct Pool {
+pub(crate) struct Workers {
     workers: Vec<Worker>,
+    driver: Kind,
     threads: Mutex<Vec<JoinHandle<()>>>,
     stopping: Arc<AtomicBool>,
 }
 
-impl Pool {
-    pub fn new(seats: Vec<Seat>) -> Self {
+impl Workers {
+    pub fn new(seats: Vec<Seat>, driver: Kind) -> Self {
         let workers = seats.into_iter().map(|seat| Worker { seat, running: OnceLock::new() }).collect();
-        Self { workers, threads: Mutex::default(), stopping: Arc::default() }
+        Self { workers, driver, threads: Mutex::default(), stopping: Arc::default() }
     }
 
     pub fn size(&self) -> usize {
@@ -53,67 +61,58 @@ impl Pool {
     }
 
     pub fn started(&self) -> usize {
-        self.workers.iter().filter_map(Worker::lane).count()
+        self.workers.iter().filter_map(Worker::event_loop).count()
     }
 
     /// Whether no worker could take more work.
-    pub fn is_saturated(&self) -> bool {
-        self.workers.iter().all(|worker| {
-            worker.has_failed()
-                || (worker.load() > 0 && worker.lane().is_some_and(|lane| lane.is_saturated()))
-        })
+    pub fn are_saturated(&self) -> bool {
+        let is_saturated = |it: &Arc<EventLoop>| it.address.saturated.load(Relaxed);
+        self.workers
+            .iter()
+            .all(|it| it.has_failed() || (it.load() > 0 && it.event_loop().is_some_and(is_saturated)))
     }
 
-    /// The lane for a flow of a NIC on `node`, whose packets arrive on `cpu`.
-    pub fn place(
-        &self,
-        node: Option<usize>,
-        cpu: Option<usize>,
-        engine: impl FnOnce() -> Engine,
-    ) -> Option<Arc<Lane>> {
-        let seats = self.workers.iter().map(|worker| (&worker.seat, worker.load()));
-        let index = choose(seats, node, cpu)?;
-        let worker = &self.workers[index];
-        worker.running.get_or_init(|| {
-            let started = self.start(index, engine());
-            started.inspect_err(|error| log::info(&format!("worker {index} could not start: {error}"))).ok()
+    /// The loop for a flow of a NIC on `node`, whose packets arrive on `cpu`.
+    pub fn place(&self, node: Option<usize>, cpu: Option<usize>) -> Option<Arc<LoopAddress>> {
+        let index = choose(self.workers.iter().map(|worker| (&worker.seat, worker.load())), node, cpu)?;
+        let running = self.workers[index].running.get_or_init(|| {
+            self.start(index)
+                .inspect_err(|error| log::info(&format!("worker {index} could not start: {error}")))
+                .ok()
         });
-        worker.lane().cloned()
+        Some(running.as_ref()?.address.clone())
     }
 
-    fn start(&self, index: usize, engine: Engine) -> io::Result<(Arc<Lane>, Arc<Waker>)> {
+    fn start(&self, index: usize) -> io::Result<Arc<EventLoop>> {
         let waker = Arc::new(Waker::new()?);
-        let lane = Lane::new(engine, waker.clone())?;
-        lane.poller.add(&*waker, WAKER_KEY, false)?;
-        let running = (lane.clone(), waker.clone());
-        let stopping = self.stopping.clone();
+        let event_loop = EventLoop::new(self.driver, waker.clone(), Meter::new(LONGEST_WORKER_SLEEP))?;
+        let (own, stopping) = (event_loop.clone(), self.stopping.clone());
         let mut affinity = Some(self.workers[index].seat.affinity.clone());
         let thread = thread::spawn(format!("braid-worker-{index}"), move || {
             if let Some(cpus) = affinity.take() {
                 pin(&cpus);
             }
-            waker.reset();
-            let idle = lane.park() > clock::now();
-            !stopping.load(SeqCst) && {
-                lock(&lane.engine).turn(&lane, idle);
-                true
+            if own.try_turn() == Some(false) {
+                let limit = own.park().saturating_sub(clock::now());
+                poller::sleep([own.as_fd(), waker.as_fd()].into_iter(), limit);
+                own.address.mailbox.unpark();
+                waker.reset();
             }
+            !stopping.load(SeqCst)
         })?;
         lock(&self.threads).push(thread);
-        Ok(running)
+        Ok(event_loop)
     }
 
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
-        self.workers
-            .iter()
-            .filter_map(|worker| worker.running.get()?.as_ref())
-            .for_each(|(_, waker)| waker.wake());
+        let running = || self.workers.iter().filter_map(Worker::event_loop);
+        running().for_each(|event_loop| event_loop.address.waker.wake());
         for thread in std::mem::take(&mut *lock(&self.threads)) {
             // Its loop catches every panic.
             let _ = thread.join();
         }
-        self.workers.iter().filter_map(Worker::lane).for_each(|lane| lock(&lane.engine).finish(lane));
+        running().for_each(|event_loop| event_loop.clear());
     }
 }
 

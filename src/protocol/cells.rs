@@ -57,7 +57,14 @@ impl Cells {
         let first = self.next(0, true)?;
         let gap = self.next(first, false).unwrap_or(MAX_CELLS);
         let end = gap.min(first + limit.div_ceil(grain).max(1));
-        Some(first * grain..(end * grain).min(self.total))
+        Some(first * grain..end.saturating_mul(grain).min(self.total))
+    }
+
+    /// The runs of cells that are not in the set.
+    pub(super) fn gaps(&self) -> impl Iterator<Item = Range<u32>> {
+        let mut rest = Self::all(self.total);
+        rest.bits = std::array::from_fn(|word| rest.bits[word] & !self.bits[word]);
+        std::iter::from_fn(move || rest.first_run(rest.total).inspect(|run| rest.remove(run.clone())))
     }
 
     /// The first cell from `from` on that is in the set, or that is not.
@@ -107,5 +114,6 @@ mod tests {
         cells.insert(60 * 4096..70 * 4096);
         cells.insert(71 * 4096..72 * 4096);
         assert_eq!(cells.first_run(1 << 20), Some(60 * 4096..70 * 4096));
+        assert!(cells.gaps().eq([0..60 * 4096, 70 * 4096..71 * 4096, 72 * 4096..1 << 20]));
     }
 }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::card::{CARD_BYTES, Card};
+use super::failure::Failure;
 use super::flow::{Action, Flow, Flows, Loss, Stage};
-use super::{Failure, Time};
+use super::handle::{HANDLE_BYTES, Handle};
+use super::host::Time;
 
 /// The first wait for a connection: many round trips in a data centre, and far below the
 /// kernel's second. A farther peer only sees a few spare attempts.
@@ -22,7 +23,7 @@ const EXHAUSTED_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 struct Rail {
-    hello: [u8; CARD_BYTES],
+    hello: [u8; HANDLE_BYTES],
     failures: u32,
     not_before: Time,
 }
@@ -36,10 +37,10 @@ pub(super) struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(card: &Card, rails: usize) -> Self {
-        let hello = |rail| Card { rail: rail as u8, ..card.clone() }.encode();
+    pub fn new(handle: &Handle, rails: usize) -> Self {
+        let hello = |rail| Handle { rail: rail as u8, ..handle.clone() }.encode();
         let rails = (0..rails).map(|rail| Rail { hello: hello(rail), failures: 0, not_before: Time::ZERO });
-        let random = u64::from_le_bytes(std::array::from_fn(|at| card.token[at])) | 1;
+        let random = u64::from_le_bytes(std::array::from_fn(|at| handle.token[at])) | 1;
         Self { rails: rails.collect(), random, refused_since: None, exhausted_since: None }
     }
 
@@ -47,8 +48,16 @@ impl Dialer {
         self.rails.len()
     }
 
-    /// Dials until `missing` flows are on their way on a rail. Returns when to be called again.
-    pub fn supply(&mut self, flows: &mut Flows, rail: usize, missing: usize, now: Time) -> Option<Time> {
+    /// Dials until `missing` flows are on their way on a rail, as far as `may_dial` grants them.
+    /// Returns when to be called again.
+    pub fn supply(
+        &mut self,
+        flows: &mut Flows,
+        rail: usize,
+        missing: usize,
+        may_dial: impl Fn() -> bool,
+        now: Time,
+    ) -> Option<Time> {
         let mut ran_out = false;
         for flow in flows.iter_mut().filter(|flow| flow.rail == rail) {
             if let Stage::Dialing { patient_until } = &mut flow.stage {
@@ -62,7 +71,7 @@ impl Dialer {
             return Some(self.rails[rail].not_before);
         }
         for _ in coming..missing {
-            if flows.is_full() {
+            if flows.is_full() || !may_dial() {
                 return Some(now + MAX_BACKOFF);
             }
             let patient_until = Some(now + self.backoff(rail));

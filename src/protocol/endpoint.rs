@@ -1,16 +1,24 @@
 //! One end of a comm: joins flows, dialling and liveness to a sender or a receiver.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::card::Card;
 use super::dialer::Dialer;
+use super::failure::Failure;
+use super::features::Features;
 use super::flow::{Action, Flow, Flows, Loss, Stage};
-use super::frame::{Frame, HEADER_BYTES, Welcome};
+use super::flow_id::FlowId;
+use super::frame::{Frame, Welcome};
+use super::handle::{Handle, Role};
+use super::host::{Host, Region, Time};
+use super::limits::HEADER_BYTES;
 use super::liveness::Liveness;
-use super::receiver::Receiver;
-use super::sender::Sender;
-use super::tally::Wait;
-use super::{Batch, Failure, FlowId, FlowReport, Host, ReadPlan, Region, Role, Tally, Time};
+use super::pool::Pool;
+use super::receive::receiver::Receiver;
+use super::send::budget::FlowBudget;
+use super::send::sender::Sender;
+use super::tally::{FlowReport, Tally, Wait};
+use super::transfer::{Batch, ReadPlan};
 
 /// A closed comm that owes nothing but its farewell gives up on the answer after this long,
 /// which outlasts any outage that the default timeout would ride out.
@@ -22,13 +30,22 @@ const ACK_STAGING: usize = 64 * HEADER_BYTES;
 
 #[derive(Clone, Debug)]
 pub struct Setup {
-    /// This endpoint's own card.
-    pub card: Card,
+    /// This endpoint's own handle.
+    pub card: Handle,
     /// How many pairs of interfaces join it to the peer.
     pub rails: usize,
     pub max_flows: usize,
     /// How long the peer may be unreachable with work pending; `None` is for ever.
     pub timeout: Option<Duration>,
+}
+
+/// What an endpoint offers its peer, and what it shares with the process's other endpoints.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub features: Features,
+    /// One for each interface.
+    pub budget: Arc<FlowBudget>,
+    pub pool: Arc<Pool>,
 }
 
 #[derive(Debug)]
@@ -64,6 +81,7 @@ pub struct Endpoint<R> {
     dialer: Dialer,
     liveness: Liveness,
     timeout: Option<Duration>,
+    offered: Features,
     life: Life,
     failure: Option<Failure>,
     tally: Tally,
@@ -74,12 +92,22 @@ pub struct Endpoint<R> {
 
 impl<R: Region> Endpoint<R> {
     /// A sender dials at its first timeout. A receiver is made when its first flow arrives.
+    /// It offers no optional feature, and shares nothing with other endpoints.
     pub fn new(setup: &Setup, now: Time) -> Self {
+        Self::with_options(setup, Options::default(), now)
+    }
+
+    /// The driver must also drain [`poll_resumed`](Self::poll_resumed), and may send a buffer without
+    /// a copy only after [`Batch::mark_zero_copied`].
+    #[doc(hidden)]
+    pub fn with_options(setup: &Setup, options: Options, now: Time) -> Self {
+        let Options { features, budget, pool } = options;
         let (side, life) = match setup.card.role {
             Role::Sender => {
-                (Side::Sender(Box::new(Sender::new(setup.rails, setup.max_flows))), Life::Connecting)
+                let sender = Sender::new(setup.rails, setup.max_flows, budget, pool);
+                (Side::Sender(Box::new(sender)), Life::Connecting)
             }
-            Role::Receiver => (Side::Receiver(Box::new(Receiver::new())), Life::Open),
+            Role::Receiver => (Side::Receiver(Box::new(Receiver::new(pool))), Life::Open),
         };
         let mut liveness = Liveness::default();
         liveness.rest(now);
@@ -89,6 +117,7 @@ impl<R: Region> Endpoint<R> {
             dialer: Dialer::new(&setup.card, setup.rails),
             liveness,
             timeout: setup.timeout,
+            offered: features,
             life,
             failure: None,
             tally: Tally::default(),
@@ -108,9 +137,7 @@ impl<R: Region> Endpoint<R> {
                 sender.post(region, now);
                 Ok(())
             }
-            Side::Receiver(receiver) => {
-                receiver.post(region, &mut self.tally).map(|()| receiver.review_credit(&mut self.flows))
-            }
+            Side::Receiver(receiver) => receiver.post(region, &mut self.flows, &mut self.tally),
         };
         if self.flows.is_stranded() {
             self.wake_by(now);
@@ -121,7 +148,7 @@ impl<R: Region> Endpoint<R> {
 
     pub fn posted(&self) -> u64 {
         match &self.side {
-            Side::Sender(sender) => sender.posted(),
+            Side::Sender(sender) => sender.queue.posted(),
             Side::Receiver(receiver) => receiver.posted,
         }
     }
@@ -129,7 +156,7 @@ impl<R: Region> Endpoint<R> {
     /// How many requests are done. Their buffers are never touched again.
     pub fn done(&self) -> u64 {
         match &self.side {
-            Side::Sender(sender) => sender.done(),
+            Side::Sender(sender) => sender.queue.done,
             Side::Receiver(receiver) => receiver.done,
         }
     }
@@ -168,7 +195,7 @@ impl<R: Region> Endpoint<R> {
     /// Whether the peer could lose something if this process ended now.
     pub fn owes_peer(&self) -> bool {
         match &self.side {
-            Side::Sender(sender) => self.life != Life::Over && sender.owes_delivery(),
+            Side::Sender(sender) => self.life != Life::Over && sender.queue.received < sender.queue.done,
             Side::Receiver(receiver) => {
                 let unsaid = |flow: &Flow| flow.is_open() && (flow.inbox.ack_due || !flow.control.is_empty());
                 receiver.received > 0
@@ -191,7 +218,12 @@ impl<R: Region> Endpoint<R> {
             self.drop_stalest(Time::MAX, now);
         }
         let rail = rail % self.dialer.rails();
-        let id = self.flows.add(rail, Stage::Open, &Welcome::Admitted { queue }.encode(), now);
+        let id = self.flows.add(
+            rail,
+            Stage::Open,
+            &self.offered.offer_in(Welcome::Admitted { queue }.encode()),
+            now,
+        );
         self.opened(id, rail, None, now);
         self.settle(Ok(()), now);
         self.flows.get(id).map(|flow| flow.id)
@@ -249,6 +281,17 @@ impl<R: Region> Endpoint<R> {
     /// A flow on which to call [`poll_write`](Self::poll_write).
     pub fn poll_writable(&mut self) -> Option<FlowId> {
         self.flows.pop_dirty()
+    }
+
+    /// Whether a flow is not to be read until [`poll_resumed`](Self::poll_resumed) names it.
+    #[doc(hidden)]
+    pub fn is_parked(&self, id: FlowId) -> bool {
+        self.flows.get(id).is_some_and(|flow| flow.inbox.parked)
+    }
+
+    #[doc(hidden)]
+    pub fn poll_resumed(&mut self) -> Option<FlowId> {
+        self.flows.pop_resumed()
     }
 
     /// Bytes of frames that a flow has yet to write.
@@ -315,7 +358,7 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// Plans a read. If this returns a plan, [`handle_read`](Self::handle_read) must follow.
-    /// If not, another read is out, and the driver asks again after that.
+    /// If not, the flow is parked, or another read is out and the driver asks again after that.
     pub fn poll_read(&mut self, id: FlowId) -> Option<ReadPlan<R>> {
         let flow = self.flows.get_mut(id).filter(|flow| !flow.reading)?;
         let plan = match &mut self.side {
@@ -361,8 +404,12 @@ impl<R: Region> Endpoint<R> {
             }
             let Some(header) = flow.take_header(&mut input) else { break };
             if !flow.is_open() {
-                self.handle_welcome(id, Welcome::decode(&header), now)?;
+                self.handle_welcome(id, &header, now)?;
                 continue;
+            }
+            let features = Features::used_in(&header);
+            if !self.offered.contains(features) {
+                return Err(Failure::Violation("a feature that was not offered"));
             }
             match (&mut self.side, Frame::decode(&header).map_err(Failure::Violation)?) {
                 (
@@ -370,7 +417,7 @@ impl<R: Region> Endpoint<R> {
                     frame @ (Frame::Data(_) | Frame::Seal { .. } | Frame::Probe { .. }),
                 ) => {
                     // Parsing goes on, so that the flow stays in step and can carry the farewell.
-                    if let Err(failure) = receiver.handle_frame(flow, frame) {
+                    if let Err(failure) = receiver.handle_frame(flow, frame, features) {
                         receiver.finish_read(&mut self.flows, id, &mut self.tally);
                         self.fail(failure, now);
                     }
@@ -398,12 +445,15 @@ impl<R: Region> Endpoint<R> {
         Ok(())
     }
 
-    fn handle_welcome(&mut self, id: FlowId, welcome: Option<Welcome>, now: Time) -> Result<(), Failure> {
+    fn handle_welcome(&mut self, id: FlowId, header: &[u8; HEADER_BYTES], now: Time) -> Result<(), Failure> {
         let stranded = self.flows.is_stranded();
-        match (welcome, self.flows.get_mut(id)) {
+        match (Welcome::decode(header), self.flows.get_mut(id)) {
             (Some(Welcome::Admitted { queue }), Some(flow)) => {
                 (flow.stage, flow.queue) = (Stage::Open, Some(queue));
                 let (rail, handshake) = (flow.rail, now.saturating_sub(flow.born));
+                if let Side::Sender(sender) = &mut self.side {
+                    sender.queue.features = self.offered.agreed_with(header);
+                }
                 self.opened(id, rail, Some(handshake), now);
             }
             (Some(Welcome::Incompatible { oldest, newest }), _) => {
@@ -422,7 +472,7 @@ impl<R: Region> Endpoint<R> {
         }
         match &mut self.side {
             Side::Sender(sender) => sender.handle_opened(&mut self.flows, id, handshake, now),
-            Side::Receiver(receiver) => receiver.review_credit(&mut self.flows),
+            Side::Receiver(receiver) => receiver.handle_opened(&mut self.flows, id),
         }
         self.wake_by(now);
     }
@@ -452,14 +502,16 @@ impl<R: Region> Endpoint<R> {
         }
         let needs_a_flow = self.has_work() && self.flows.is_stranded();
         for rail in 0..self.dialer.rails() {
-            let missing = match (&self.side, self.life) {
-                (_, Life::Answering { .. }) => 0,
-                (Side::Sender(sender), Life::Open) => {
-                    sender.missing(&self.flows, rail, now).max(needs_a_flow.into())
+            let (missing, rationed_by) = match (&self.side, self.life) {
+                (_, Life::Answering { .. }) => (0, None),
+                (Side::Sender(sender), Life::Open | Life::Closing { .. }) => {
+                    let (missing, optional) = sender.missing(&self.flows, rail, self.life == Life::Open, now);
+                    (missing.max(needs_a_flow.into()), optional.then_some(sender))
                 }
-                _ => needs_a_flow.into(),
+                _ => (needs_a_flow.into(), None),
             };
-            if let Some(at) = self.dialer.supply(&mut self.flows, rail, missing, now) {
+            let may_dial = || rationed_by.is_none_or(|sender| sender.may_dial(host, now));
+            if let Some(at) = self.dialer.supply(&mut self.flows, rail, missing, may_dial, now) {
                 self.wake_by(at);
             }
         }
@@ -469,7 +521,7 @@ impl<R: Region> Endpoint<R> {
     fn has_work(&self) -> bool {
         match (&self.side, self.life) {
             (_, Life::Over) => false,
-            (Side::Sender(sender), Life::Open) => sender.has_undelivered(),
+            (Side::Sender(sender), Life::Open) => sender.queue.has_undelivered(),
             (Side::Receiver(receiver), Life::Open) => receiver.done < receiver.posted,
             _ => true,
         }
@@ -485,13 +537,18 @@ impl<R: Region> Endpoint<R> {
             self.fail(failure, now);
         }
         let running = matches!(self.life, Life::Open | Life::Closing { .. });
-        let (waiting, review_within) = match &mut self.side {
+        let (review_at, waiting) = match &mut self.side {
             Side::Sender(sender) if running => {
-                sender.pump(&mut self.flows, &mut self.tally, now);
-                (sender.waiting_for(), sender.has_undelivered().then(|| sender.review_within()))
+                (sender.pump(&mut self.flows, &mut self.tally, now), sender.waiting_for())
             }
-            Side::Receiver(receiver) if running => (receiver.waiting_for(), None),
-            _ => (Wait::Nothing, None),
+            Side::Receiver(receiver) if running => {
+                (receiver.review(&mut self.flows, now), receiver.waiting_for())
+            }
+            Side::Sender(sender) => {
+                sender.stop(now);
+                (None, Wait::Nothing)
+            }
+            Side::Receiver(_) => (None, Wait::Nothing),
         };
         self.tally.wait_for(waiting, now);
         if matches!(self.life, Life::Closing { .. } | Life::Answering { .. }) {
@@ -500,8 +557,8 @@ impl<R: Region> Endpoint<R> {
         if self.has_work() {
             self.wake_by(self.liveness.next_check());
         }
-        if let Some(within) = review_within {
-            self.wake_by(now + within);
+        if let Some(at) = review_at.filter(|_| !self.is_over()) {
+            self.wake_by(at);
         }
     }
 
@@ -518,7 +575,7 @@ impl<R: Region> Endpoint<R> {
             Side::Sender(sender) if failure == Failure::Abandoned => sender.abandon(&mut self.flows),
             // What is whole in the stash can still be received after the peer has gone.
             Side::Receiver(receiver) if matches!(failure, Failure::Abandoned | Failure::Oversize(_)) => {
-                receiver.stop()
+                receiver.stop(&mut self.flows)
             }
             _ => {}
         }
@@ -526,7 +583,7 @@ impl<R: Region> Endpoint<R> {
 
     fn say_farewell(&mut self, now: Time) {
         let (only, since) = match (self.life, &self.side) {
-            (Life::Closing { .. }, Side::Sender(sender)) if sender.has_undelivered() => {
+            (Life::Closing { .. }, Side::Sender(sender)) if sender.queue.has_undelivered() => {
                 self.life = Life::Closing { since: now };
                 return;
             }
@@ -541,7 +598,11 @@ impl<R: Region> Endpoint<R> {
                 && !std::mem::replace(&mut flow.said_bye, true)
             {
                 match &self.side {
-                    Side::Sender(_) => flow.outbox.push(Frame::Bye { received: 0, oversize: None }, now),
+                    Side::Sender(sender) => flow.outbox.push(
+                        Frame::Bye { received: 0, oversize: None },
+                        sender.queue.features,
+                        now,
+                    ),
                     Side::Receiver(receiver) => {
                         flow.control.extend(Frame::Bye { received: receiver.received, oversize }.encode());
                     }
@@ -573,7 +634,7 @@ impl<R: Region> Endpoint<R> {
             id: flow.id,
             rail: flow.rail,
             bytes: flow.inbox.consumed + flow.outbox.acked,
-            rate: flow.outbox.measured_rate(),
+            rate: flow.outbox.estimate.rate(),
             resent_bytes: flow.inbox.discarded + flow.outbox.resent_bytes,
             benched: flow.outbox.is_benched(),
         })

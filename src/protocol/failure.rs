@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::card::CardError;
 use super::frame::Oversize;
+use super::handle::HandleError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
@@ -42,7 +42,7 @@ impl fmt::Display for Failure {
                 "a send of {sent} bytes met a receive of {room} bytes; the ranks disagree on a size or a setting"
             ),
             Self::Incompatible { oldest, newest } => {
-                write!(f, "the handshake failed: {}", CardError::Incompatible { oldest, newest })
+                write!(f, "the handshake failed: {}", HandleError::Incompatible { oldest, newest })
             }
             Self::Exhausted(errno) => {
                 write!(

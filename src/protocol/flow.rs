@@ -2,47 +2,16 @@
 
 use std::collections::VecDeque;
 
-use super::frame::HEADER_BYTES;
-use super::receiver::Inbox;
-use super::sender::Outbox;
-use super::{MAX_FLOWS, Time};
+use super::features::Features;
+use super::flow_id::{FlowId, FlowSet};
+use super::frame::Frame;
+use super::host::Time;
+use super::limits::{HEADER_BYTES, MAX_FLOWS};
+use super::receive::inbox::Inbox;
+use super::send::outbox::Outbox;
 
 /// Room for the flows in use, and for as many again being dialled, benched or not yet known dead.
 const MAX_SLOTS: usize = 2 * MAX_FLOWS;
-
-/// Names a flow. A slot is used again, but under another generation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FlowId {
-    slot: u8,
-    generation: u32,
-}
-
-impl FlowId {
-    pub fn slot(self) -> usize {
-        self.slot.into()
-    }
-
-    /// Counts the flows that the comm has had, from 0.
-    pub fn serial(self) -> u32 {
-        self.generation
-    }
-}
-
-/// A set of flow slots.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct FlowSet(u128);
-
-impl FlowSet {
-    pub(super) fn insert(&mut self, flow: FlowId) {
-        self.0 |= 1 << flow.slot;
-    }
-
-    fn pop(&mut self) -> Option<usize> {
-        let slot = (self.0 != 0).then(|| self.0.trailing_zeros() as usize)?;
-        self.0 &= self.0 - 1;
-        Some(slot)
-    }
-}
 
 /// What the driver must do with a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +39,7 @@ pub(super) enum Stage {
     Dialing {
         patient_until: Option<Time>,
     },
-    /// The card is written, or being written, and the welcome awaited.
+    /// The handle is written, or being written, and the welcome awaited.
     Greeting,
     Open,
 }
@@ -104,6 +73,10 @@ impl Flow {
         self.stage == Stage::Open
     }
 
+    pub fn is_greeting(&self) -> bool {
+        self.stage == Stage::Greeting
+    }
+
     /// Takes bytes from `input` towards a header, and returns it once it is whole.
     pub fn take_header(&mut self, input: &mut &[u8]) -> Option<[u8; HEADER_BYTES]> {
         let (taken, rest) = input.split_at(input.len().min(HEADER_BYTES - self.header_len));
@@ -120,6 +93,8 @@ pub(super) struct Flows {
     generation: u32,
     /// Flows that may have something to write.
     pub dirty: FlowSet,
+    /// Flows that were parked, and may be read again.
+    resumed: FlowSet,
     pub actions: VecDeque<Action>,
 }
 
@@ -193,6 +168,26 @@ impl Flows {
     /// Whether no open flow reaches the peer.
     pub fn is_stranded(&self) -> bool {
         !self.iter().any(|flow| flow.is_open() && !flow.silent)
+    }
+
+    /// Queues one of a sender's frames.
+    pub fn send(&mut self, id: FlowId, frame: Frame, features: Features, now: Time) {
+        if let Some(flow) = self.get_mut(id) {
+            flow.outbox.push(frame, features, now);
+            self.dirty.insert(id);
+        }
+    }
+
+    pub fn resume_reading(&mut self) {
+        for flow in self.slots.iter_mut().flatten() {
+            if std::mem::take(&mut flow.inbox.parked) {
+                self.resumed.insert(flow.id);
+            }
+        }
+    }
+
+    pub fn pop_resumed(&mut self) -> Option<FlowId> {
+        std::iter::from_fn(|| self.resumed.pop()).find_map(|slot| Some(self.slots[slot].as_ref()?.id))
     }
 
     pub fn pop_dirty(&mut self) -> Option<FlowId> {

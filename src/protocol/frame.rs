@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::card::{MAGIC, OLDEST_VERSION, VERSION};
-use super::{EAGER_MAX, EAGER_RING, MAX_MESSAGE, cells};
+use super::cells;
+use super::handle::{MAGIC, OLDEST_VERSION, VERSION};
+pub use super::limits::HEADER_BYTES;
+use super::limits::{EAGER_MAX, EAGER_RING, MAX_MESSAGE};
 
-pub const HEADER_BYTES: usize = 32;
 /// The most filler that a probe may carry.
 pub const MAX_FILLER: u32 = 1 << 20;
 
@@ -22,7 +23,7 @@ pub struct Chunk {
     pub total: u32,
     pub offset: u32,
     pub len: u32,
-    /// Where an eager message lies in the sender's replay ring, and so in the receiver's stash.
+    /// Where release 0.1.0 keeps an eager message that arrives before its receive.
     pub ring_at: u32,
     pub wants_ack: bool,
 }
@@ -48,8 +49,8 @@ pub struct Oversize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     Data(Chunk),
-    /// Follows each chunk that is not eager, which counts only if this is `intact`. A driver that
-    /// sends without copying voids the seals on their way before it gives their buffers back.
+    /// Follows each chunk that is not eager, unless the ends have agreed to do without. The chunk counts
+    /// only if this is `intact`: release 0.1.0 voids the seals on their way when it aborts.
     Seal {
         intact: bool,
     },
@@ -65,7 +66,7 @@ pub enum Frame {
     },
 }
 
-/// The listener's answer to a card.
+/// The listener's answer to a handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Welcome {
     /// `queue` names the receive queue that the flow arrives on.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::flow::{Flows, Stage};
-use super::{Host, Time};
+use super::host::{Host, Time};
 
 /// How often a comm with pending work checks. Timeouts are whole seconds.
 pub(super) const CHECK_EVERY: Duration = Duration::from_millis(500);

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{FlowId, Time};
+use super::flow_id::FlowId;
+use super::host::Time;
 
 /// What pending work is waiting for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

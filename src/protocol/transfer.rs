@@ -4,8 +4,8 @@
 
 use std::ops::Range;
 
-use super::EAGER_MAX;
-use super::frame::HEADER_BYTES;
+use super::host::Region;
+use super::limits::{EAGER_MAX, HEADER_BYTES};
 
 /// A piece of a gathered write.
 #[derive(Clone, Debug)]
@@ -15,7 +15,7 @@ pub enum Part<R> {
     /// Bytes of a caller's buffer.
     Payload { message: u64, region: R, bytes: Range<usize> },
     /// Bytes of an intact [`Seal`](super::frame::Frame::Seal), after a chunk of a message of
-    /// `total` bytes. They must be sent without a copy if the payload was.
+    /// `total` bytes.
     Seal { total: usize, bytes: Range<usize> },
     /// This many bytes of any value, at most [`Part::MAX_PADDING`], which the receiver drops.
     Padding(usize),
@@ -42,6 +42,8 @@ pub struct Batch<R> {
     pub(super) control: usize,
     /// The offset, in the sender's stream of frames, of the bytes after those.
     pub(super) start: u64,
+    pub(super) short_path: bool,
+    pub(super) zero_copied: bool,
 }
 
 impl<R> Default for Batch<R> {
@@ -49,7 +51,7 @@ impl<R> Default for Batch<R> {
     fn default() -> Self {
         let (inline, parts) =
             (Vec::with_capacity(Self::MAX_INLINE_BYTES), Vec::with_capacity(Self::MAX_PARTS));
-        Self { inline, parts, size: 0, control: 0, start: 0 }
+        Self { inline, parts, size: 0, control: 0, start: 0, short_path: false, zero_copied: false }
     }
 }
 
@@ -74,6 +76,19 @@ impl<R> Batch<R> {
         self.size
     }
 
+    /// Whether acknowledgements come so soon that a send loses nothing by waiting for its own.
+    #[doc(hidden)]
+    pub fn suits_zero_copy(&self) -> bool {
+        self.short_path
+    }
+
+    /// Says that the kernel keeps the buffers of its messages above [`EAGER_MAX`]. Their sends are then
+    /// done only when the receiver has them, and would drop whatever else the kernel sends of them.
+    #[doc(hidden)]
+    pub fn mark_zero_copied(&mut self) {
+        self.zero_copied = true;
+    }
+
     pub(super) fn names_a_buffer(&self) -> bool {
         self.parts.iter().any(|part| matches!(part, Part::Payload { .. }))
     }
@@ -81,7 +96,7 @@ impl<R> Batch<R> {
     pub(super) fn clear(&mut self) {
         self.inline.clear();
         self.parts.clear();
-        (self.size, self.control, self.start) = (0, 0, 0);
+        (self.size, self.control, self.start, self.zero_copied) = (0, 0, 0, false);
     }
 
     /// Whether another header, its payload and its seal should be added.
@@ -101,6 +116,23 @@ impl<R> Batch<R> {
             _ if bytes.is_empty() => {}
             _ => self.parts.push(Part::Inline(start..self.inline.len())),
         }
+    }
+
+    /// Returns whether all of `bytes` fitted.
+    pub(super) fn push_what_fits(&mut self, bytes: &[u8]) -> bool {
+        let count = bytes.len().min(Self::MAX_INLINE_BYTES - self.inline.len());
+        self.push_inline(&bytes[..count]);
+        count == bytes.len()
+    }
+
+    pub(super) fn push_copy_of(&mut self, region: &R)
+    where
+        R: Region,
+    {
+        static ZEROS: [u8; EAGER_MAX] = [0; _];
+        let start = self.inline.len();
+        self.push_inline(&ZEROS[..region.size()]);
+        region.read(&mut self.inline[start..]);
     }
 
     /// Returns whether all of the padding fitted. Room for a seal is left.

@@ -1,0 +1,76 @@
+//! Chooses which of a comm's flows take chunks, and which are closed.
+
+use std::time::Duration;
+
+use super::outbox::Standing;
+use crate::protocol::flow::{Flow, Flows};
+use crate::protocol::host::Time;
+use crate::protocol::limits::MAX_FLOWS;
+
+/// Assumed before anything is measured: 1 Gbit/s, in bytes a second.
+pub(super) const INITIAL_RATE: f64 = 125e6;
+
+fn on_rail(flows: &Flows, rail: usize) -> impl Iterator<Item = &Flow> + Clone {
+    flows.iter().filter(move |flow| flow.rail == rail && flow.is_open())
+}
+
+/// The flows of a rail that work, or may yet.
+pub(super) fn usable(flows: &Flows, rail: usize, now: Time) -> usize {
+    on_rail(flows, rail).filter(|flow| !is_condemned(flow, now)).count()
+}
+
+/// Whether a flow should make way for a new one.
+pub(super) fn is_condemned(flow: &Flow, now: Time) -> bool {
+    flow.is_open() && (flow.silent || matches!(flow.outbox.standing, Standing::Benched { by } if now >= by))
+}
+
+/// The comm's round trip is that of its best path.
+pub(super) fn round_trip(flows: &Flows) -> Option<Duration> {
+    let serving = flows.iter().filter(|flow| flow.outbox.is_active());
+    serving.filter_map(|flow| flow.outbox.estimate.round_trip).min()
+}
+
+/// Tells each flow the median rate on its rail. Rails may differ, and are not compared.
+pub(super) fn share_typical_rate(flows: &mut Flows, rail: usize) {
+    let peers = on_rail(flows, rail).filter(|flow| flow.outbox.is_active());
+    let mut rates = [0.0; MAX_FLOWS];
+    let measured = rates.iter_mut().zip(peers.filter_map(|flow| flow.outbox.estimate.rate()));
+    let typical = match measured.map(|(slot, rate)| *slot = rate).count() {
+        0 => {
+            flows.iter().map(|flow| flow.outbox.typical_rate).find(|&rate| rate > 0.0).unwrap_or(INITIAL_RATE)
+        }
+        count => *rates[..count].select_nth_unstable_by(count / 2, f64::total_cmp).1,
+    };
+    flows.iter_mut().filter(|flow| flow.rail == rail).for_each(|flow| flow.outbox.typical_rate = typical);
+}
+
+/// Makes `wanted` flows of a rail active, or as many as it has. An active flow keeps its place
+/// unless it is benched, since TCP has found its window.
+pub(super) fn select(flows: &mut Flows, rail: usize, wanted: usize) {
+    loop {
+        let with =
+            |standing| on_rail(flows, rail).filter(move |it| it.outbox.standing == standing && !it.silent);
+        let active = with(Standing::Active);
+        // Keeps flows that are not far slower than the rest, then those that spread over the most
+        // receive queues, then the oldest.
+        let demerit = |flow: &&Flow| {
+            let slow = flow.outbox.estimate.rate().is_some_and(|rate| 2.0 * rate < flow.outbox.typical_rate);
+            let crowding = active.clone().filter(|it| it.id != flow.id && it.queue == flow.queue).count();
+            (slow, crowding, flow.born)
+        };
+        let change = match active.clone().count() {
+            count if count > wanted => {
+                active.clone().max_by_key(demerit).map(|it| (it.id, Standing::Standby))
+            }
+            count if count < wanted => {
+                with(Standing::Standby).min_by_key(demerit).map(|it| (it.id, Standing::Active))
+            }
+            _ => None,
+        };
+        drop(active);
+        let Some((flow, standing)) = change.and_then(|(id, to)| Some((flows.get_mut(id)?, to))) else {
+            return;
+        };
+        flow.outbox.standing = standing;
+    }
+}

@@ -1,0 +1,317 @@
+//! A comm's sends, from the post of each until the receiver has taken it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::eager_ring::EagerRing;
+use crate::protocol::cells::Cells;
+use crate::protocol::features::Features;
+use crate::protocol::frame::Chunk;
+use crate::protocol::host::Region;
+use crate::protocol::limits::{BYTE_WINDOW, EAGER_MAX, MESSAGE_WINDOW};
+use crate::protocol::pool::{Block, Pool};
+use crate::protocol::tally::Tally;
+use crate::protocol::transfer::{Batch, Part};
+
+/// A message this small is copied behind its header, which costs less than a slice of its own.
+const INLINE_MAX: usize = 1 << 10;
+
+#[derive(Debug)]
+struct Message<R> {
+    region: R,
+    /// Stands in for `region` once the send is done, until the receiver has the message.
+    replay: Option<Block>,
+    /// The bytes of all messages before it.
+    start: u64,
+    /// What no working flow has been given yet.
+    unsent: Cells,
+    /// What no flow was ever given; the rest of `unsent` is a resend.
+    fresh_from: u32,
+    ring_at: Option<usize>,
+    /// Chunks that a flow holds but has not handed to the kernel.
+    unwritten: u32,
+    /// Writes in progress from `region`.
+    pins: u32,
+    /// The kernel may read `region` until the receiver has the message.
+    zero_copied: bool,
+}
+
+impl<R> Message<R> {
+    fn size(&self) -> usize {
+        self.unsent.total() as usize
+    }
+
+    fn is_with_the_kernel(&self) -> bool {
+        self.unsent.is_empty() && self.unwritten == 0 && self.pins == 0 && !self.zero_copied
+    }
+}
+
+/// `base <= done <= admitted <= posted`, `base <= received <= admitted`, and `base <= credit`.
+#[derive(Debug)]
+pub(in crate::protocol) struct Queue<R> {
+    messages: VecDeque<Message<R>>,
+    base: u64,
+    /// Sends that are over for the caller.
+    pub done: u64,
+    /// Messages that flow control has let go.
+    admitted: u64,
+    /// No message before this one has unsent cells.
+    first_unsent: u64,
+    pub received: u64,
+    credit: u64,
+    posted_bytes: u64,
+    /// Messages from this one on were taken back, and are never sent.
+    limit: u64,
+    pub features: Features,
+    ring: EagerRing,
+    pool: Arc<Pool>,
+}
+
+impl<R: Region> Queue<R> {
+    pub fn new(pool: Arc<Pool>) -> Self {
+        Self {
+            messages: VecDeque::new(),
+            base: 0,
+            done: 0,
+            admitted: 0,
+            first_unsent: 0,
+            received: 0,
+            credit: 0,
+            posted_bytes: 0,
+            limit: u64::MAX,
+            features: Features::NONE,
+            ring: EagerRing::default(),
+            pool,
+        }
+    }
+
+    pub fn posted(&self) -> u64 {
+        self.base + self.messages.len() as u64
+    }
+
+    pub fn post(&mut self, region: R) {
+        let (start, size) = (self.posted_bytes, region.size());
+        self.posted_bytes += size as u64;
+        self.messages.push_back(Message {
+            region,
+            replay: None,
+            start,
+            unsent: Cells::all(size as u32),
+            fresh_from: 0,
+            ring_at: None,
+            unwritten: 0,
+            pins: 0,
+            zero_copied: false,
+        });
+    }
+
+    /// Gives up every message that is not done.
+    pub fn abandon(&mut self) {
+        self.limit = self.done;
+    }
+
+    pub fn is_abandoned(&self, message: u64) -> bool {
+        message >= self.limit
+    }
+
+    /// Whether a message has yet to reach the receiver.
+    pub fn has_undelivered(&self) -> bool {
+        self.received < self.posted().min(self.limit)
+    }
+
+    /// The bytes that are free to travel, and have yet to arrive.
+    pub fn bytes_under_way(&self) -> u64 {
+        self.bytes(self.received..self.admitted)
+    }
+
+    /// Whether flow control holds a message back.
+    pub fn is_blocked(&self) -> bool {
+        self.admitted < self.posted().min(self.limit)
+    }
+
+    /// Whether the oldest send that is not done has, for all that is known, no receive.
+    pub fn waits_for_receive(&self) -> bool {
+        self.done >= self.credit && self.done < self.posted()
+    }
+
+    /// Takes in the receiver's counts. Returns whether they are news.
+    pub fn handle_counts(
+        &mut self,
+        received: u64,
+        credit: u64,
+        tally: &mut Tally,
+    ) -> Result<bool, &'static str> {
+        if received > self.admitted {
+            return Err("an acknowledgement of a message that was not sent");
+        }
+        let news = received > self.received || credit > self.credit;
+        for number in self.received..received {
+            let message = self.message(number);
+            message.replay = None;
+            tally.messages += 1;
+            tally.bytes += message.size() as u64;
+        }
+        self.received = self.received.max(received);
+        self.credit = self.credit.max(credit);
+        self.complete();
+        Ok(news)
+    }
+
+    /// Advances `done`, and forgets what both ends have finished with.
+    pub fn complete(&mut self) {
+        while self.done < self.admitted.min(self.limit) {
+            let message = &self.messages[(self.done - self.base) as usize];
+            if self.done < self.received && message.pins == 0 {
+                self.done += 1;
+            } else if message.size() <= EAGER_MAX && message.is_with_the_kernel() {
+                self.finish_with_copy(self.pool.take(message.size()));
+            } else {
+                break;
+            }
+        }
+        while self.base < self.done.min(self.received).min(self.credit) {
+            self.messages.pop_front();
+            self.base += 1;
+        }
+    }
+
+    /// Whether the caller may be waiting for nothing but the acknowledgement of its oldest send.
+    pub fn can_finish_early(&mut self) -> bool {
+        self.features.contains(Features::AHEAD_OF_CREDIT)
+            && (self.received..self.admitted.min(self.limit)).contains(&self.done)
+            && self.message(self.done).is_with_the_kernel()
+            && self.bytes(self.received..self.done + 1) <= BYTE_WINDOW
+            && self.next_unsent().is_none()
+    }
+
+    /// Copies that send and reports it done. Returns whether there was memory for it.
+    pub fn finish_early(&mut self) -> bool {
+        let size = self.message(self.done).size();
+        self.pool.try_take(size).map(|block| self.finish_with_copy(block)).is_some()
+    }
+
+    fn finish_with_copy(&mut self, mut block: Block) {
+        let message = self.message(self.done);
+        message.region.read(&mut block);
+        message.replay = Some(block);
+        self.done += 1;
+    }
+
+    /// Lets go of the messages that the receiver has room for.
+    pub fn admit(&mut self) {
+        while self.admitted < self.posted().min(self.base + MESSAGE_WINDOW).min(self.limit) {
+            let size = self.message(self.admitted).size();
+            let has_room = if self.features.contains(Features::AHEAD_OF_CREDIT) {
+                self.admitted < self.credit || self.bytes(self.credit..self.admitted + 1) <= BYTE_WINDOW
+            } else if size <= EAGER_MAX {
+                let at = self.ring.place(size, self.messages.iter().find_map(|message| message.ring_at));
+                self.message(self.admitted).ring_at = at;
+                at.is_some()
+            } else {
+                self.admitted < self.credit
+            };
+            if !has_room {
+                break;
+            }
+            self.admitted += 1;
+        }
+    }
+
+    /// The oldest message with cells to send, and those cells.
+    pub fn next_unsent(&mut self) -> Option<(u64, Cells)> {
+        self.first_unsent = self.first_unsent.max(self.received);
+        while self.first_unsent < self.admitted.min(self.limit) {
+            let unsent = self.message(self.first_unsent).unsent;
+            if !unsent.is_empty() {
+                return Some((self.first_unsent, unsent));
+            }
+            self.first_unsent += 1;
+        }
+        None
+    }
+
+    /// Hands out unsent bytes as a chunk, and says how many of them are a resend.
+    pub fn take(&mut self, number: u64, bytes: Range<u32>) -> (Chunk, u32) {
+        let message = self.message(number);
+        let resent = message.fresh_from.clamp(bytes.start, bytes.end) - bytes.start;
+        message.fresh_from = message.fresh_from.max(bytes.end);
+        message.unsent.remove(bytes.clone());
+        message.unwritten += 1;
+        let chunk = Chunk {
+            message: number,
+            total: message.unsent.total(),
+            offset: bytes.start,
+            len: bytes.end - bytes.start,
+            ring_at: message.ring_at.map_or(0, EagerRing::offset),
+            wants_ack: false,
+        };
+        (chunk, resent)
+    }
+
+    /// Makes a chunk's bytes unsent again.
+    pub fn requeue(&mut self, chunk: &Chunk) {
+        if let Some(message) = self.undelivered(chunk.message) {
+            message.unsent.insert(chunk.bytes());
+            self.first_unsent = self.first_unsent.min(chunk.message);
+        }
+    }
+
+    /// Notes that a chunk arrived, which makes a resend of it needless.
+    pub fn handle_delivered(&mut self, chunk: &Chunk) {
+        if let Some(message) = self.undelivered(chunk.message) {
+            message.unsent.remove(chunk.bytes());
+        }
+    }
+
+    /// Notes that a chunk was written, or never will be.
+    pub fn handle_written(&mut self, chunk: &Chunk) {
+        if let Some(message) = self.undelivered(chunk.message) {
+            message.unwritten -= 1;
+        }
+    }
+
+    /// Adds a chunk's payload, less its first `skip` bytes, to a write. Returns whether it all fitted.
+    pub fn gather(&mut self, chunk: &Chunk, skip: usize, batch: &mut Batch<R>) -> bool {
+        let bytes = chunk.offset as usize + skip..chunk.bytes().end as usize;
+        match self.undelivered(chunk.message) {
+            _ if bytes.is_empty() => {}
+            // The buffer may be the caller's again, and the receiver drops whatever comes.
+            None => return batch.pad(bytes.len()),
+            Some(Message { replay: Some(replay), .. }) => return batch.push_what_fits(&replay[bytes]),
+            Some(message) if bytes.len() == message.size() && bytes.len() <= INLINE_MAX => {
+                batch.push_copy_of(&message.region);
+            }
+            Some(message) => {
+                message.pins += 1;
+                batch.push(Part::Payload { message: chunk.message, region: message.region.clone(), bytes });
+            }
+        }
+        true
+    }
+
+    pub fn unpin(&mut self, batch: &Batch<R>) {
+        for part in batch.parts() {
+            if let Part::Payload { message, .. } = part {
+                let message = self.message(*message);
+                message.pins -= 1;
+                message.zero_copied |= batch.zero_copied && message.size() > EAGER_MAX;
+            }
+        }
+    }
+
+    fn bytes(&self, messages: Range<u64>) -> u64 {
+        let start = |number: u64| {
+            self.messages.get((number - self.base) as usize).map_or(self.posted_bytes, |it| it.start)
+        };
+        start(messages.end) - start(messages.start)
+    }
+
+    fn message(&mut self, number: u64) -> &mut Message<R> {
+        &mut self.messages[(number - self.base) as usize]
+    }
+
+    fn undelivered(&mut self, number: u64) -> Option<&mut Message<R>> {
+        (number >= self.received).then(|| self.message(number))
+    }
+}

@@ -1,0 +1,90 @@
+//! Earliest completion first: each chunk goes to the flow that will finish it soonest, and goes as
+//! late as it can without starving TCP.
+
+use std::time::Duration;
+
+use super::queue::Queue;
+use super::rate::epoch;
+use crate::protocol::features::Features;
+use crate::protocol::flow::{Flow, Flows};
+use crate::protocol::frame::Frame;
+use crate::protocol::host::{Region, Time};
+use crate::protocol::limits::{BULK, EAGER_RING, MESSAGE_WINDOW};
+use crate::protocol::tally::Tally;
+
+/// A chunk takes about this long, which is how soon a late flow shows.
+const CHUNK_TIME: Duration = Duration::from_millis(2);
+/// One of TCP's largest segments. Below it, acknowledgements cost more than finer balance gains.
+pub(super) const MIN_CHUNK: u32 = 64 << 10;
+
+#[derive(Debug, Default)]
+pub(super) struct Scheduler {
+    /// Sent since a chunk last asked for an acknowledgement.
+    unasked_chunks: u64,
+    /// The most that a flow of the interface is known to carry, in bytes a second.
+    pub peak_rate: f64,
+    pub round_trip: Duration,
+}
+
+/// No flow is planned above the typical rate: a rested one has only been lucky with a shaper's burst.
+fn planned_rate(flow: &Flow) -> f64 {
+    flow.outbox.estimate.rate().map_or(flow.outbox.typical_rate, |rate| rate.min(flow.outbox.typical_rate))
+}
+
+impl Scheduler {
+    pub fn schedule<R: Region>(
+        &mut self,
+        queue: &mut Queue<R>,
+        flows: &mut Flows,
+        tally: &mut Tally,
+        now: Time,
+    ) {
+        queue.admit();
+        while let Some((message, unsent)) = queue.next_unsent() {
+            let active = flows.iter().filter(|flow| flow.outbox.is_active()).count() as u32;
+            // A lone flow has nothing to balance, so it takes larger chunks and holds more of them.
+            let scale = if active == 1 { 2 } else { 1 };
+            let stripe = unsent.total().div_ceil(active.max(1)).max(MIN_CHUNK / 2);
+            let size = |flow: &Flow| {
+                ((flow.outbox.typical_rate * CHUNK_TIME.as_secs_f64()) as u32)
+                    .max(scale * MIN_CHUNK)
+                    .min(stripe)
+            };
+            let finish = |flow: &Flow| {
+                (flow.outbox.backlog() + u64::from(size(flow).min(unsent.total()))) as f64
+                    / planned_rate(flow)
+            };
+            let candidates = flows.iter_mut().filter(|it| it.outbox.is_active()).map(|it| (finish(it), it));
+            let rested = |flow: &Flow| flow.outbox.used_at;
+            let best = candidates.min_by(|a, b| a.0.total_cmp(&b.0).then(rested(a.1).cmp(&rested(b.1))));
+            let Some((_, flow)) = best else { break };
+            let window = self.window(flow).max((2 * scale * scale * MIN_CHUNK).into());
+            // When the best flow is full, waiting for it beats using a worse one.
+            let Some(bytes) = unsent.first_run(size(flow)).filter(|_| flow.outbox.backlog() < window) else {
+                break;
+            };
+            let (mut chunk, resent) = queue.take(message, bytes);
+            // An acknowledgement for each small message would double its cost, so one is asked for
+            // only in time to keep the windows open.
+            let ring = if queue.features.contains(Features::AHEAD_OF_CREDIT) { 1 } else { 4 };
+            self.unasked_chunks += 1;
+            chunk.wants_ack = !chunk.is_eager()
+                || resent > 0
+                || (active > 1 && chunk.len as usize >= BULK)
+                || flow.outbox.unasked() + u64::from(chunk.len) >= (window / 2).min(EAGER_RING as u64 / ring)
+                || self.unasked_chunks >= MESSAGE_WINDOW / 3;
+            if chunk.wants_ack {
+                self.unasked_chunks = 0;
+            }
+            tally.resent_bytes += u64::from(resent);
+            flow.outbox.used_at = now;
+            let id = flow.id;
+            flows.send(id, Frame::Data(chunk), queue.features, now);
+        }
+    }
+
+    /// Four round trips at the best known rate, so that TCP sets the pace and this never does.
+    fn window(&self, flow: &Flow) -> u64 {
+        (self.peak_rate.max(flow.outbox.typical_rate) * epoch(self.round_trip).as_secs_f64()) as u64
+    }
+}

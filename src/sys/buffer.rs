@@ -1,0 +1,78 @@
+//! A caller's buffer.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Release};
+
+use crate::protocol::Region;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    start: *mut u8,
+    size: usize,
+}
+
+// SAFETY: the memory is lent to the comm, not to a thread.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    /// # Safety
+    /// The memory must stay valid, and be left alone by this process's other code, until the
+    /// request that it is posted with is done or abandoned.
+    pub unsafe fn new(start: *mut u8, size: usize) -> Self {
+        Self { start, size }
+    }
+
+    pub fn iovec(&self, bytes: &Range<usize>) -> libc::iovec {
+        assert!(bytes.start <= bytes.end && bytes.end <= self.size);
+        libc::iovec { iov_base: self.start.wrapping_add(bytes.start).cast(), iov_len: bytes.len() }
+    }
+}
+
+impl Region for Buffer {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn read(&self, into: &mut [u8]) {
+        assert_eq!(into.len(), self.size);
+        // SAFETY: both hold `size` bytes, and the core reads only while the request is pending.
+        unsafe { std::ptr::copy_nonoverlapping(self.start, into.as_mut_ptr(), self.size) };
+    }
+
+    /// `memcpy` stores in any order, so a GPU that polls for a flag could see it before its data.
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        let mut to: *mut u8 = self.iovec(&(offset..offset + bytes.len())).iov_base.cast();
+        let (head, rest) = bytes.split_at(to.align_offset(size_of::<u64>()).min(bytes.len()));
+        let (words, tail) = rest.as_chunks();
+        let store_bytes = |to: *mut u8, bytes: &[u8]| {
+            for (at, &byte) in bytes.iter().enumerate() {
+                // SAFETY: within the range checked above, of a request that is pending.
+                unsafe { AtomicU8::from_ptr(to.add(at)) }.store(byte, Release);
+            }
+        };
+        store_bytes(to, head);
+        to = to.wrapping_add(head.len());
+        for (at, &word) in words.iter().enumerate() {
+            // SAFETY: as above, and `head` has brought the pointer to a word boundary.
+            unsafe { AtomicU64::from_ptr(to.cast::<u64>().add(at)) }.store(u64::from_ne_bytes(word), Release);
+        }
+        store_bytes(to.wrapping_add(size_of_val(words)), tail);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_at_any_alignment_touches_only_its_bytes() {
+        for (offset, len) in (0..9).flat_map(|offset| (0..26).map(move |len| (offset, len))) {
+            let (mut memory, mut expected) = ([0xEE; 40], [0xEE; 40]);
+            let bytes: Vec<u8> = (0..len).collect();
+            // SAFETY: `memory` outlives the write.
+            unsafe { Buffer::new(memory.as_mut_ptr(), memory.len()) }.write(offset, &bytes);
+            expected[offset..][..bytes.len()].copy_from_slice(&bytes);
+            assert_eq!(memory, expected);
+        }
+    }
+}

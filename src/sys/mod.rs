@@ -1,0 +1,11 @@
+//! The boundary with the kernel: sockets, epoll, io_uring, zero-copy, threads and the clock.
+
+pub mod buffer;
+pub mod clock;
+pub mod descriptor;
+pub mod poller;
+pub mod socket;
+pub mod thread;
+pub mod transfer;
+pub mod uring;
+pub mod zerocopy;

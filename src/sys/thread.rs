@@ -1,0 +1,28 @@
+//! Background threads that stay out of the application's way.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use crate::log;
+
+/// Keeps a fault that repeats from filling the log and a core.
+const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
+
+/// Runs `step` until it returns `false`. The thread takes none of the application's signals, and
+/// outlives a panic, since other comms depend on it.
+pub fn spawn(name: String, mut step: impl FnMut() -> bool + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = Builder::new().name(name).spawn(move || {
+        while catch_unwind(AssertUnwindSafe(&mut step)).unwrap_or_else(|_| {
+            log::warn("a background thread met an internal error; please report it");
+            std::thread::sleep(PAUSE_AFTER_PANIC);
+            true
+        }) {}
+    });
+    mask.thread_set_mask()?;
+    thread
+}
