@@ -1,4 +1,4 @@
-//! Jobs of separately started ranks, emulated networks, and how they end.
+//! Jobs of separately started ranks, and how they end.
 
 mod common;
 
@@ -48,14 +48,28 @@ fn the_variables_of_torchrun_place_a_rank() {
 
 #[test]
 fn mpirun_starts_a_benchmark_and_a_comparison() {
-    let Some(()) = mpirun() else { return };
-    let launch = |words: &str| {
-        let flags = "--allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo -np 3";
-        run(command("mpirun", flags).arg(BRAID).args(words.split(' ')))
-    };
-    assert!(launch(QUICK).right_in(1).out.contains("Rank  2"));
-    let compared = launch("compare --runs 2 --plugin braid --plugin braid,A=1 alltoall -e 1M -n 2").passed();
-    assert!(compared.out.contains("3 ranks") && compared.rows().len() == 2, "{}", compared.out);
+    // Debian gives each MPI's launcher a name of its own too.
+    let works = |name: &&str| command(name, "--version").output().is_ok_and(|output| output.status.success());
+    let launchers: Vec<_> = ["mpirun", "mpirun.mpich"].into_iter().filter(works).collect();
+    let Some(_) = needs("mpirun", launchers.first()) else { return };
+    // Each MPI refuses the others' flags, but ignores their variables.
+    let settings = [
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+        ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+        ("OMPI_MCA_oob_tcp_if_include", "lo"),
+        ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+        ("HYDRA_IFACE", "lo"),
+    ];
+    for launcher in launchers {
+        let launch =
+            |words: &str| run(command(launcher, "-np 3").envs(settings).arg(BRAID).args(words.split(' ')));
+        assert!(launch(QUICK).right_in(1).out.contains("Rank  2"));
+        let compared =
+            launch("compare --runs 2 --plugin braid --plugin braid,A=1 alltoall -e 1M -n 2").passed();
+        assert!(compared.out.contains("3 ranks") && compared.rows().len() == 2, "{}", compared.out);
+    }
 }
 
 #[test]
@@ -103,58 +117,5 @@ fn a_local_rank_that_dies_or_freezes_is_named_and_none_is_left() {
         signal(pids[1], sent);
         job.finish().failed_with(&format!("rank 1 (pid {}", pids[1])).failed_with(reason);
         assert!(pids.into_iter().all(is_gone));
-    }
-}
-
-#[test]
-fn ranks_in_namespaces_are_right_on_every_network() {
-    let Some(()) = namespaces() else { return };
-    for net in ["clean", "capped", "straggler", "drifting", "lossy"] {
-        let outcome = run(&mut braid(&format!("perf alltoall --ranks 3 -e 4M -n 5 --net {net}"))).right_in(1);
-        assert!(
-            outcome.out.contains(&format!("emulated {net}")) && outcome.out.contains(" r0 "),
-            "{}",
-            outcome.out
-        );
-    }
-}
-
-/// A busy machine only lowers a rate, so these upper bounds cannot fail by chance.
-#[test]
-fn links_flows_and_stragglers_are_held_to_their_rates() {
-    let (Some(()), Some(libnccl)) = (namespaces(), libnccl()) else { return };
-    // Socket as shipped has one connection a channel, and the third is the straggler.
-    for (flags, most_mbit) in [
-        ("--net capped --flow-mbit 100", 2.0 * 100.0),
-        ("--net capped --link-mbit 100", 100.0),
-        ("--net straggler --channels 3", 3.0 * 25.0),
-    ] {
-        let mut command = braid(&format!("perf all_reduce -e 3M -n 2 -c 0 --plugin socket {flags}"));
-        let outcome = run(command.env("BRAID_LIBNCCL", &libnccl)).passed();
-        let mbit = f64::from(3 << 23) / outcome.rows()[0][9].parse::<f64>().unwrap();
-        // Buckets and socket buffers let a short run get somewhat ahead.
-        assert!(mbit < 1.5 * most_mbit, "{flags}: {mbit} Mbit/s");
-    }
-}
-
-#[test]
-fn an_emulated_network_is_gone_after_any_signal() {
-    let Some(()) = namespaces() else { return };
-    for sent in [Signal::SIGINT, Signal::SIGKILL] {
-        // A script's background jobs, of which this test may be one, start with SIGINT ignored.
-        let mut interruptible = command("env", "--default-signal=INT");
-        let words = "perf all_reduce -e 1M -n 2000 --ranks 3 --net drifting";
-        let mut job = start(interruptible.arg(BRAID).args(words.split(' ')));
-        let pids = job.rank_pids();
-        let namespace = |pid: &i32| std::fs::read_link(format!("/proc/{pid}/ns/net")).unwrap();
-        let names: std::collections::HashSet<_> = pids.iter().chain([&job.pid()]).map(namespace).collect();
-        assert_eq!(names.len(), 4, "each rank has a host of its own");
-        // Without a mount, only processes can hold a namespace.
-        let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap();
-        assert!(pids.iter().all(|pid| !mounts.contains(namespace(pid).to_str().unwrap())));
-
-        signal(job.pid(), sent);
-        assert_eq!(job.finish().code, None);
-        wait_until("the ranks are gone", || pids.iter().copied().all(is_gone));
     }
 }

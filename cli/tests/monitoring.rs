@@ -6,8 +6,9 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
+use braid_testkit::process::Process;
 use common::{Running, braid, command, needs, plugin_library, run, signal, start, wait_until};
 use nccl_net_braid::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Snapshot};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -41,23 +42,13 @@ impl Job {
     }
 }
 
-/// A process of ours that ends with the test.
-struct Helper(Child);
-
-impl Drop for Helper {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 /// Starts a process that holds `text` as its counters, and returns the flag that selects it.
-fn publish(text: &str) -> (Helper, String) {
+fn publish(text: &str) -> (Process, String) {
     let mut file = File::from(memfd_create(FILE_NAME, MFdFlags::MFD_CLOEXEC).unwrap());
     file.write_all(text.as_bytes()).unwrap();
-    let child = command("sleep", "120").env("RANK", "12").stdin(file).spawn().unwrap();
+    let child = Process::spawn(command("sleep", "120").env("RANK", "12").stdin(file)).unwrap();
     let selection = format!("--pid {}", child.id());
-    (Helper(child), selection)
+    (child, selection)
 }
 
 fn peer(host: &str, port: usize) -> Peer {
@@ -94,9 +85,9 @@ fn has(program: &str) -> Option<()> {
 }
 
 /// Starts a server on a port of the kernel's choosing, which it names in its log after `marker`.
-fn listen(command: &mut Command, marker: &str) -> (Helper, String) {
+fn listen(command: &mut Command, marker: &str) -> (Process, String) {
     let log = tempfile::NamedTempFile::new().unwrap();
-    let helper = Helper(command.stdout(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap());
+    let helper = Process::spawn(command.stdout(Stdio::null()).stderr(log.reopen().unwrap())).unwrap();
     let mut port = None;
     wait_until("the server listens", || {
         let text = fs::read_to_string(&log).unwrap();
@@ -106,7 +97,7 @@ fn listen(command: &mut Command, marker: &str) -> (Helper, String) {
     (helper, format!("127.0.0.1:{}", port.unwrap()))
 }
 
-fn exporter(flags: &str) -> (Helper, String) {
+fn exporter(flags: &str) -> (Process, String) {
     listen(&mut braid(&format!("metrics --listen 0 {flags}")), "http://127.0.0.1:")
 }
 
@@ -146,6 +137,7 @@ fn a_job_can_keep_its_counters_to_itself() {
     let view = run(&mut braid(&format!("top -d 1s {}", job.selection()))).passed().out;
     assert!(view.starts_with("No process") && view.contains("NCCL_BRAID_STATS"), "{view}");
     assert_eq!(values(&metrics(&job.selection()), "braid_processes "), [0.0]);
+    assert!(!job.pids.iter().copied().any(common::is_gone), "a job that has ended shows nothing either");
 }
 
 #[test]
@@ -278,7 +270,8 @@ fn prometheus_scrapes_a_job_and_reads_labels_back_unchanged() {
     wait_until("both ranks have a rate each way", || {
         series("rate(braid_peer_bytes_total[1m]) > 0").len() == 4
     });
-    assert!(series("resets(braid_peer_late_wait_seconds_total[1m]) > 0").is_empty());
+    // The job's four series, and the made-up one.
+    assert_eq!(series("resets(braid_peer_late_wait_seconds_total[1m]) == 0").len(), 5);
     assert_eq!(
         series("braid_peer_bytes_total{rank='12'}")[0]["metric"]["peer"],
         AWKWARD_HOST.replace('\x1b', "?")

@@ -133,7 +133,9 @@ fn damaged_bytes_are_counted_and_fail_the_run() {
         let row = &outcome.rows()[0];
         assert!(outcome.code == Some(1) && row[8] != "0" && row[12] != "0", "{outcome:#?}");
     }
-    assert_eq!(with("last-byte", "perf dlrm --scale 512 -n 1").code, Some(1));
+    let outcome = with("last-byte", "perf dlrm --scale 512 -n 1");
+    let counted = |line: &str| line.starts_with("# Out of bounds values") && line.ends_with(" FAILED");
+    assert!(outcome.code == Some(1) && outcome.out.lines().any(counted), "{outcome:#?}");
 
     let outcome = with("first-byte", "perf sendrecv -e 64K -n 3 -w 0 -c 0");
     assert_eq!((outcome.code, outcome.rows()[0][8]), (Some(1), "12"), "{outcome:#?}");

@@ -1,20 +1,17 @@
 """Fetches NVIDIA's libnccl, and builds the C programs that drive it."""
 
 import ctypes
-import hashlib
-import os
 import re
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
-from shell import run
+from shell import CACHE, cached_program, run
 
 Environment = dict[str, str]
 
 HERE = Path(__file__).resolve().parent
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "nccl-referee"
 ABIS = range(6, 13)
 WANTED_SYMBOL = re.compile(
     r" [tT] cuda[A-Z]\w*$| ncclNetSocket$"
@@ -38,15 +35,10 @@ JOB = {
 
 
 def compiled(source: str, *flags: str) -> str:
-    text = (HERE / source).read_bytes() + (HERE / "ranks.h").read_bytes()
-    program = CACHE / f"{Path(source).stem}-{hashlib.sha256(text).hexdigest()[:12]}"
-    if not program.exists():
-        # Files enter the cache whole, since referees may run side by side.
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            built = Path(scratch, program.name)
-            run("gcc", "-O2", *flags, "-o", built, HERE / source, "-ldl")
-            built.replace(program)
-    return str(program)
+    def build(program: Path) -> None:
+        run("gcc", "-O2", *flags, "-o", program, HERE / source, "-ldl")
+
+    return cached_program(Path(source).stem, [HERE / source, HERE / "ranks.h"], build)
 
 
 def libnccl(version: str) -> tuple[Path, Path]:

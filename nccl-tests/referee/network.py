@@ -1,147 +1,77 @@
-"""Two hosts in network namespaces, and the caps, losses and faults of the link between them."""
+"""Two hosts on a network of testkit's emulator, which is built here on first use."""
 
 import contextlib
 import dataclasses
-import os
-import random
-import threading
-from collections.abc import Iterable, Iterator
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
 
-from shell import run
+from shell import cached_program, run
 
-INTERFACE = "r0"
-# Connections take shaping classes in turn: dialled ones the lower half, accepted ones the upper.
-CLASSES = range(1, 1025)
-# HTB wants a rate for every class, so "no cap" is one that a veth pair cannot reach.
-UNCAPPED_MBIT = 400_000
-# Which connection of each `Network.every` is slow at first, and which goes silent.
-FIRST_SLOW, SILENT = 3, 2
-RESET_PERIOD_S = 0.5
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def build_emulator(program: Path) -> None:
+    build = ["build", "--locked", "--message-format=json", "-p", "braid-testkit", "--bin", "braid-emulator"]
+    messages = map(json.loads, run("cargo", *build, "--manifest-path", ROOT / "Cargo.toml").splitlines())
+    shutil.copy(next(message["executable"] for message in messages if message.get("executable")), program)
+
+
+@functools.cache
+def emulator() -> str:
+    return cached_program("emulator", sorted((ROOT / "testkit/src").rglob("*.rs")), build_emulator)
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    link_mbit: int = 4000  # each way; 0 is no cap
-    flow_mbit: int = 250  # each connection; 0 is no cap
-    slow_mbit: int = 0  # the rate of one connection in `every`
-    every: int = 7
-    drift_s: float = 0  # how often the slow connections change
-    loss_ppm: int = 0
-    fault: str = ""  # after the warm-up: "blackhole" one connection in `every`, or "reset" one at a time
-    mtu: int = 8896
-    congestion: str = "cubic"
-
-    @property
-    def is_shaped(self) -> bool:
-        return any((self.link_mbit, self.flow_mbit, self.slow_mbit, self.loss_ppm, self.fault))
-
-    def class_mbit(self, n: int, slow: int) -> int:
-        if self.slow_mbit and n % self.every == slow:
-            return self.slow_mbit
-        return self.flow_mbit or self.link_mbit or UNCAPPED_MBIT
+    name: str
+    changes: list[str]
+    has_fault: bool
 
 
-NETWORKS = {
-    "clean": Network(link_mbit=0, flow_mbit=0),
-    "capped": Network(),
-    "straggler": Network(slow_mbit=25),
-    "drifting": Network(slow_mbit=25, drift_s=0.25),
-    "lossy": Network(loss_ppm=5000),
-    "blackhole": Network(fault="blackhole"),
-    "reset": Network(fault="reset"),
-}
+def choose(names: str, changes: list[str]) -> list[Network]:
+    """Reads `all`, `fabrics` or a comma-separated list. Changes are such as `rtt_us=5000`."""
+    shown = subprocess.run([emulator(), "show", names, *changes], text=True, capture_output=True)
+    if shown.returncode:
+        sys.exit(f"referee: {shown.stderr.strip()}")
+    return [Network(name, changes, fields["fault"] != "none") for name, fields in json.loads(shown.stdout)]
 
 
-def batch(tool: str, host: str, lines: Iterable[str]) -> None:
-    run(tool, "-n", host, "-batch", "-", stdin="".join(f"{line}\n" for line in lines))
+class Hosts:
+    """The running emulator, in the protocol of testkit/src/network/control.rs."""
 
+    def __init__(self, orders: IO[str], answers: IO[str]) -> None:
+        self.orders, self.answers = orders, answers
+        made = self.answer()
+        self.env = {f"REF_HOST_{rank}": path for rank, path in enumerate(made["hosts"])}
+        self.env["NCCL_SOCKET_IFNAME"] = ",".join(made["interfaces"])
 
-def nft(host: str, rules: str) -> None:
-    run("ip", "netns", "exec", host, "nft", "-f", "-", stdin=rules)
+    def answer(self) -> Any:
+        return json.loads(self.answers.readline() or sys.exit("referee: the emulated network failed"))
 
+    def disturb(self) -> None:
+        print("disturb", file=self.orders, flush=True)
 
-def class_id(n: int) -> str:
-    return f"1:{n + 16:x}"
-
-
-def class_line(verb: str, n: int, mbit: int) -> str:
-    return (
-        f"class {verb} dev {INTERFACE} parent 1:1 classid {class_id(n)} "
-        f"htb rate 100kbit ceil {mbit}mbit burst 2k cburst 96k quantum 65536"
-    )
-
-
-def shape(host: str, net: Network) -> None:
-    link = f"rate {net.link_mbit or UNCAPPED_MBIT}mbit burst 1m cburst 1m quantum 65536"
-    lines = [
-        f"qdisc add dev {INTERFACE} root handle 1: htb",
-        f"class add dev {INTERFACE} parent 1: classid 1:1 htb {link}",
-        *(class_line("add", n, net.class_mbit(n, FIRST_SLOW)) for n in CLASSES),
-    ]
-    batch("tc", host, lines)
-    half = len(CLASSES) // 2
-    classes = ", ".join(f"{n}: {class_id(n)}" for n in CLASSES)
-    rules = f"""
-        table ip referee {{
-            set dead {{ type mark; }}
-            chain leaving {{
-                type filter hook output priority 0;
-                ct mark 0 ct mark set numgen inc mod {half} offset 1
-                meta priority set ct mark map {{ {classes} }}
-            }}
-            chain arriving {{
-                type filter hook input priority 0;
-                ct mark 0 ct mark set numgen inc mod {half} offset {half + 1}
-                ct mark @dead drop
-                numgen random mod 1000000 < {net.loss_ppm} drop
-            }}
-        }}"""
-    nft(host, rules)
+    def counts(self) -> dict[str, float]:
+        """Empty where there is no switch."""
+        print("counts", file=self.orders, flush=True)
+        if not (counts := self.answer()):
+            return {}
+        carried_mb, dropped = round(counts["carried_bytes"] / 1e6), round(counts["dropped_share"], 4)
+        return {"carried_mb": carried_mb, "dropped": dropped, "dials": counts["dials"]}
 
 
 @contextlib.contextmanager
-def two_hosts(net: Network) -> Iterator[str]:
-    """Yields the prefix of two namespaces, whose names end in 0 and 1."""
-    prefix = f"referee{os.getpid()}-"
-    hosts = [f"{prefix}0", f"{prefix}1"]
-    try:
-        for host in hosts:
-            run("ip", "netns", "add", host)
-        near, far = (f"{INTERFACE} netns {host} mtu {net.mtu}".split() for host in hosts)
-        run("ip", "link", "add", *near, "type", "veth", "peer", "name", *far)
-        for i, host in enumerate(hosts):
-            lines = [
-                f"addr add 10.77.0.{i + 1}/24 dev {INTERFACE} noprefixroute",
-                f"link set {INTERFACE} addrgenmode none",
-                f"link set {INTERFACE} up",
-                "link set lo up",
-            ]
-            batch("ip", host, lines)
-            run("ip", "-n", host, "route", "add", "10.77.0.0/24", "dev", INTERFACE, "congctl", net.congestion)
-            if net.is_shaped:
-                shape(host, net)
-        yield prefix
-    finally:
-        for host in hosts:
-            run("ip", "netns", "del", host, check=False)
-
-
-def disturb(prefix: str, net: Network, over: threading.Event) -> None:
-    """Applies the faults that begin once the warm-up is over."""
-    first = f"{prefix}0"
-    if net.fault == "blackhole":
-        marks = ", ".join(str(n) for n in CLASSES if n % net.every == SILENT)
-        nft(first, f"add element ip referee dead {{ {marks} }}\n")
-    pick = random.Random(1)
-    while net.fault == "reset" and not over.wait(RESET_PERIOD_S):
-        if rows := run("ss", "-N", first, "-Htn", "state", "established").splitlines():
-            local, peer = pick.choice(rows).split()[2:4]
-            run("ss", "-N", first, "-K", "-t", "src", local, "dst", peer)
-    slow = FIRST_SLOW
-    while net.drift_s and not over.wait(net.drift_s):
-        was, slow = slow, (slow + 3) % net.every
-        lines = [
-            class_line("change", n, net.class_mbit(n, slow)) for n in CLASSES if n % net.every in (was, slow)
-        ]
-        for i in range(2):
-            batch("tc", f"{prefix}{i}", lines)
+def two_hosts(net: Network) -> Iterator[Hosts]:
+    """The network lasts as long as the emulator's input, so it ends with this process too."""
+    command = [emulator(), "run", net.name, *net.changes]
+    with subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdin and process.stdout
+        yield Hosts(process.stdin, process.stdout)
+    if process.returncode:
+        sys.exit(f"referee: the faults of {net.name} could not be played")

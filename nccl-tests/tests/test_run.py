@@ -1,6 +1,7 @@
 """Runs nccl-tests/run with the real mpirun and braid, on this host, around a mock of NVIDIA's binary."""
 
 import os
+import shutil
 import subprocess
 import xml.etree.ElementTree as ET
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).resolve().parent
-MPIRUN = "mpirun --allow-run-as-root --mca oob_tcp_if_include lo --mca plm isolated"
+# Debian's name for Open MPI's launcher still finds it where another MPI comes first on the PATH.
+OPEN_MPI = shutil.which("mpirun.openmpi") or "mpirun"
+MPIRUN = f"{OPEN_MPI} --allow-run-as-root --mca oob_tcp_if_include lo --mca plm isolated"
 
 
 @pytest.fixture

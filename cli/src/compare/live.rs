@@ -11,7 +11,7 @@ use clap::value_parser;
 
 use super::results::{Results, Sample};
 use crate::job::launcher::Placement;
-use crate::job::network::Kind;
+use crate::job::network::{Kind, Network};
 use crate::perf::rank::Benchmark;
 use crate::perf::report::Document;
 use crate::perf::{self, Setup, Workload};
@@ -52,9 +52,9 @@ impl Trials {
     /// Adds to `results` as it goes, so that a failure keeps what was measured. Under a launcher,
     /// only the process of rank 0 gets any.
     pub fn run(&self, workload: &Workload, plugins: &[Choice], results: &mut Results) -> Result<()> {
-        let placement = self.setup.place(workload, &self.net)?;
+        let (placement, networks) = self.setup.place(workload, &self.net)?;
         let mut schedule = Vec::new();
-        for &net in &self.net {
+        for net in &networks {
             for round in 0..usize::from(self.runs) {
                 // Each round starts one further on, so that none always follows the same rival.
                 schedule.extend((0..plugins.len()).map(|turn| (net, (round + turn) % plugins.len())));
@@ -62,7 +62,7 @@ impl Trials {
         }
         for (done, &(net, transport)) in schedule.iter().enumerate() {
             let (name, started) =
-                (format!("{} on {}", results.transports[transport], net.name()), Instant::now());
+                (format!("{} on {}", results.transports[transport], net.name), Instant::now());
             let progress = format!("[{}/{}] {name}", done + 1, schedule.len());
             if placement.leads() {
                 eprint!("{progress} ... ");
@@ -85,7 +85,7 @@ impl Trials {
         workload: &Workload,
         plugin: &Choice,
         placement: &Placement,
-        net: Kind,
+        net: &Network,
     ) -> Result<Option<Document>> {
         // A file without a name is gone however this process ends.
         let json = tempfile::tempfile()?;
@@ -93,7 +93,7 @@ impl Trials {
             workload: workload.clone(),
             plugin: plugin.clone(),
             settings: self.setup.settings.clone(),
-            network: self.setup.describe(placement, net),
+            network: net.description.clone(),
             json: Some(format!("/proc/{}/fd/{}", std::process::id(), json.as_raw_fd()).into()),
             in_place: false,
         };
@@ -102,7 +102,7 @@ impl Trials {
             command.env_remove(SOCKET_THREADS).env_remove(SOCKETS_PER_THREAD).env_remove("NCCL_TESTS_MIN_BW");
             command.stdout(Stdio::null());
         };
-        let passed = perf::supervise(&benchmark, placement, net, self.setup.rates, as_labelled)?;
+        let passed = perf::supervise(&benchmark, placement, net, as_labelled)?;
         let document = serde_json::from_reader::<_, Document>(BufReader::new(json));
         let wrong = document.as_ref().map_or(0, |document| document.out_of_bounds.count);
         ensure!(wrong == 0, "it delivered {wrong} wrong values");
@@ -113,10 +113,16 @@ impl Trials {
 
 fn record(document: &Document, transport: usize, results: &mut Results) {
     let setting = format!("{} ranks, {}", document.devices.len(), document.network);
+    let switch = document.switch;
     if let Some(training) = &document.training {
         let (time_us, cpu_seconds_per_gb) = (training.step.p50_us, training.cpu_seconds_per_gb);
-        let sample =
-            Sample { time_us, speed: 1e6 / time_us, p99_us: Some(training.step.p99_us), cpu_seconds_per_gb };
+        let sample = Sample {
+            time_us,
+            speed: 1e6 / time_us,
+            p99_us: Some(training.step.p99_us),
+            cpu_seconds_per_gb,
+            switch,
+        };
         results.add(
             &format!("{} batch {}, {setting}", training.preset, training.batch),
             None,
@@ -130,7 +136,7 @@ fn record(document: &Document, transport: usize, results: &mut Results) {
         let measured = &row.out_of_place;
         let (time_us, speed, cpu_seconds_per_gb) =
             (measured.time, measured.bus_bw, measured.cpu_seconds_per_gb);
-        let sample = Sample { time_us, speed, p99_us: None, cpu_seconds_per_gb };
+        let sample = Sample { time_us, speed, p99_us: None, cpu_seconds_per_gb, switch };
         results.add(&format!("{kind}, {setting}"), Some(row.size), transport, sample);
     }
 }

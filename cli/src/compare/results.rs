@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use braid_testkit::network::Counts;
 use serde::Serialize;
 
 use crate::size;
 
 /// One run's result at one size.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Sample {
     /// Out of place for a collective; the median step for training.
     pub time_us: f64,
@@ -15,6 +16,9 @@ pub struct Sample {
     pub speed: f64,
     pub p99_us: Option<f64>,
     pub cpu_seconds_per_gb: Option<f64>,
+    /// Of the whole run, and so the same at each of its sizes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch: Option<Counts>,
 }
 
 /// Results that differ only in transport and size: one table, and one panel of the chart.
@@ -60,6 +64,9 @@ pub struct Line<'a> {
     pub cpu_seconds_per_gb: Option<f64>,
     /// The ratio of medians, between the worst and the best pairing of runs.
     pub ratio: Option<Spread>,
+    /// The median of each count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch: Option<Counts>,
     pub runs: &'a [Sample],
 }
 
@@ -87,6 +94,17 @@ impl Spread {
             format!("{median:.2}x ({least:.2} to {most:.2})")
         }
     }
+}
+
+fn median_counts(runs: &[Sample]) -> Option<Counts> {
+    let median = |field: fn(Counts) -> f64| {
+        Some(Spread::of(runs.iter().filter_map(|run| run.switch).map(field))?.median)
+    };
+    Some(Counts {
+        carried_bytes: median(|counts| counts.carried_bytes as f64)? as u64,
+        dropped_share: median(|counts| counts.dropped_share)?,
+        dials: median(|counts| counts.dials as f64)? as u64,
+    })
 }
 
 impl Group {
@@ -137,6 +155,7 @@ impl Results {
                 p99_us: median(|run| run.p99_us),
                 cpu_seconds_per_gb: median(|run| run.cpu_seconds_per_gb),
                 ratio,
+                switch: median_counts(runs),
                 runs,
             })
         };
@@ -202,6 +221,11 @@ impl Results {
                 }
             }
         }
+        for line in lines.iter().filter(|line| line.size == lines[0].size) {
+            if let Some(counts) = line.switch {
+                text += &format!("# {:>10}: {:width$}  {counts}\n", "switch", line.transport);
+            }
+        }
         text
     }
 }
@@ -214,12 +238,7 @@ mod tests {
     fn a_ratio_is_of_medians_and_spans_the_extreme_pairings() {
         let mut results = Results::new(vec!["socket".into(), "Braid".into()]);
         for (transport, time_us) in [(0, 400.0), (0, 200.0), (0, 300.0), (1, 50.0), (1, 100.0)] {
-            results.add(
-                "t",
-                Some(8),
-                transport,
-                Sample { time_us, speed: 1.0, p99_us: None, cpu_seconds_per_gb: None },
-            );
+            results.add("t", Some(8), transport, Sample { time_us, ..Sample::default() });
         }
         let ratios =
             |results: &Results| results.all_lines().iter().map(|line| line.ratio).collect::<Vec<_>>();

@@ -98,8 +98,7 @@ pub fn compare(named_logs: &[NamedLog]) -> Result<Results> {
         let transport =
             results.transports.iter().position(|name| *name == named.name).expect("it was listed");
         for row in &log.rows {
-            let sample =
-                Sample { time_us: row.time_us, speed: row.bus_bw, p99_us: None, cpu_seconds_per_gb: None };
+            let sample = Sample { time_us: row.time_us, speed: row.bus_bw, ..Sample::default() };
             results.add(&title(row), Some(row.size), transport, sample);
         }
     }

@@ -4,7 +4,6 @@ mod hub;
 pub mod launcher;
 pub mod memory;
 pub mod network;
-pub mod processes;
 pub mod team;
 mod wire;
 

@@ -179,7 +179,7 @@ impl Dlrm {
 
     pub fn run(&self, shape: Shape, team: &Team, engine: &mut Engine, report: &mut Report) -> Result<()> {
         let phases = self.phases(shape);
-        let everyone = team.gather(self.measure(shape, &phases, team, engine)?)?;
+        let everyone = team.gather(self.measure(shape, &phases, team, engine, report)?)?;
         if everyone.is_empty() {
             return Ok(());
         }
@@ -205,7 +205,14 @@ impl Dlrm {
         report.training(training, wrong)
     }
 
-    fn measure(&self, shape: Shape, phases: &[Phase], team: &Team, engine: &mut Engine) -> Result<Outcome> {
+    fn measure(
+        &self,
+        shape: Shape,
+        phases: &[Phase],
+        team: &Team,
+        engine: &mut Engine,
+        report: &Report,
+    ) -> Result<Outcome> {
         let mut stamps = Stamps::default();
         let mut step = || -> Result<Vec<f64>> {
             let (start, mut times) = (Instant::now(), Vec::with_capacity(phases.len() + 1));
@@ -221,6 +228,7 @@ impl Dlrm {
         };
         team.barrier()?;
         (0..self.warmup_iters).try_for_each(|_| step().map(drop))?;
+        report.warmed_up()?;
         let sent_bytes: Vec<_> = phases.iter().map(|phase| phase.plan.sent_bytes()).collect();
         let meter = Meter::start()?;
         let times = (0..self.iters).map(|_| step()).collect::<Result<_>>()?;

@@ -11,21 +11,24 @@ pub mod report;
 mod sweep;
 mod workload;
 
+use std::io::BufReader;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use braid_testkit::network::{Emulator, control};
+use braid_testkit::process::Ranks;
 use clap::value_parser;
 use serde::{Deserialize, Serialize};
 
 use crate::job::launcher::{self, DEFAULT_PORT, Placement, Seat};
-use crate::job::network::{self, Kind, Network, Rates};
-use crate::job::processes::Processes;
+use crate::job::network::{self, Kind, Network};
 use crate::plugin::Choice;
 use plan::Shape;
-use rank::{Assignment, Benchmark, INTERFACE_VARIABLE};
+use rank::{Assignment, Benchmark, INTERFACE_VARIABLE, Stdin};
 pub use workload::Workload;
 
 /// NCCL's own limit.
@@ -58,7 +61,7 @@ pub struct Setup {
     #[command(flatten)]
     pub settings: Settings,
     #[command(flatten)]
-    pub rates: Rates,
+    emulation: network::Changes,
 }
 
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
@@ -80,40 +83,38 @@ pub struct Settings {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { workload, plugin, net, json, setup } = args;
-    let placement = setup.place(&workload, &[net])?;
-    let network = setup.describe(&placement, net);
+    let (placement, networks) = setup.place(&workload, &[net])?;
+    let network = networks[0].description.clone();
     let benchmark = Benchmark { workload, plugin, settings: setup.settings, network, json, in_place: true };
     if let Placement::Seated(seat) = placement {
-        return rank::serve(Assignment { seat, benchmark, quiet: false, listens_on_stdin: false });
+        return rank::serve(Assignment { seat, benchmark, quiet: false, stdin: None });
     }
-    let passed = supervise(&benchmark, &placement, net, setup.rates, |_| {})?;
+    let passed = supervise(&benchmark, &placement, &networks[0], |_| {})?;
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 impl Setup {
-    /// Finds this process's place, and refuses what cannot run before anything is started.
-    pub fn place(&self, workload: &Workload, networks: &[Kind]) -> Result<Placement> {
+    /// Finds this process's place and its networks, and refuses what cannot run before anything is started.
+    pub fn place(&self, workload: &Workload, kinds: &[Kind]) -> Result<(Placement, Vec<Network>)> {
         let placement = self.placement.placement()?;
         workload.validate(placement.ranks())?;
         report::min_bandwidth()?;
-        match placement {
+        let unemulated = match placement {
             Placement::Local(ranks) => {
                 workload
                     .ensure_room(Shape { rank: 0, ranks, channels: self.settings.channels.into() }, ranks)?;
+                "within one host"
             }
-            Placement::Seated(_) => ensure!(
-                networks.iter().all(|&kind| kind == Kind::Host),
-                "an emulated network starts its own ranks: use it with --ranks, not under a launcher"
-            ),
-        }
-        Ok(placement)
-    }
-
-    pub fn describe(&self, placement: &Placement, net: Kind) -> String {
-        match (placement, net) {
-            (Placement::Local(_), Kind::Host) => "within one host".into(),
-            _ => self.rates.describe(net),
-        }
+            Placement::Seated(_) => {
+                ensure!(
+                    kinds.iter().all(|&kind| kind == Kind::Host),
+                    "an emulated network starts its own ranks: use it with --ranks, not under a launcher"
+                );
+                "host network"
+            }
+        };
+        let networks = self.emulation.networks(kinds, placement.ranks(), unemulated)?;
+        Ok((placement, networks))
     }
 }
 
@@ -122,45 +123,54 @@ impl Setup {
 pub fn supervise(
     benchmark: &Benchmark,
     placement: &Placement,
-    net: Kind,
-    rates: Rates,
+    network: &Network,
     adjust: impl Fn(&mut Command),
 ) -> Result<bool> {
     let program = std::env::current_exe().context("cannot find this program's file")?;
-    let command = |seat: Seat, listener: Option<TcpListener>| -> Result<Command> {
-        let (quiet, listens_on_stdin) =
-            (seat.rank > 0 && matches!(placement, Placement::Local(_)), listener.is_some());
-        let assignment = Assignment { seat, benchmark: benchmark.clone(), quiet, listens_on_stdin };
+    let command = |seat: Seat, stdin: Option<(Stdin, OwnedFd)>| -> Result<Command> {
+        let quiet = seat.rank > 0 && matches!(placement, Placement::Local(_));
+        let (stdin, socket) = stdin.unzip();
+        let assignment = Assignment { seat, benchmark: benchmark.clone(), quiet, stdin };
         let mut command = Command::new(&program);
         command.arg("rank").arg(serde_json::to_string(&assignment)?);
-        command.stdin(listener.map_or(Stdio::null(), |listener| OwnedFd::from(listener).into()));
+        command.stdin(socket.map_or(Stdio::null(), Stdio::from));
         adjust(&mut command);
         Ok(command)
     };
-    let mut processes = Processes::default();
-    match *placement {
-        Placement::Seated(ref seat) => processes.start(seat.rank, command(seat.clone(), None)?)?,
-        Placement::Local(ranks) if net == Kind::Host => {
+    let mut processes = Ranks::default();
+    let passes = |processes: Ranks| Ok(processes.wait(None)?.is_none());
+    match (placement, &network.profile) {
+        (Placement::Seated(seat), _) => processes.start(seat.rank, command(seat.clone(), None)?)?,
+        (&Placement::Local(ranks), None) => {
             // Bound here and handed to rank 0, so that no other program can take the port between.
             let listener =
                 TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
-            let (port, mut listener) = (listener.local_addr()?.port(), Some(listener));
+            let port = listener.local_addr()?.port();
+            let mut stdin = Some((Stdin::Listener, listener.into()));
             for rank in 0..ranks {
                 let seat = Seat { rank, ranks, host: Ipv4Addr::LOCALHOST.to_string(), port };
-                processes.start(rank, command(seat, listener.take())?)?;
+                processes.start(rank, command(seat, stdin.take())?)?;
             }
         }
-        Placement::Local(ranks) => {
-            let network = Network::new(net, rates, ranks)?;
-            for rank in 0..ranks {
-                let mut command =
-                    command(Seat { rank, ranks, host: Network::address(0), port: DEFAULT_PORT }, None)?;
-                command.env(INTERFACE_VARIABLE, network::INTERFACE).env("NCCL_SOCKET_FAMILY", "AF_INET");
-                network.place(rank, &mut command)?;
+        (&Placement::Local(ranks), Some(profile)) => {
+            let emulator = Emulator::new(profile.clone(), ranks, Some(DEFAULT_PORT))?;
+            let (socket, far_end) = UnixStream::pair()?;
+            let mut stdin = Some((Stdin::Emulator, far_end.into()));
+            for (rank, host) in emulator.hosts().iter().enumerate() {
+                let seat = Seat { rank, ranks, host: Emulator::address(0).to_string(), port: DEFAULT_PORT };
+                let mut command = command(seat, stdin.take())?;
+                command.env(INTERFACE_VARIABLE, emulator.interfaces().join(","));
+                host.place(command.env("NCCL_SOCKET_FAMILY", "AF_INET"))?;
                 processes.start(rank, command)?;
             }
-            return network.operate(|| processes.wait());
+            return std::thread::scope(|scope| {
+                // It serves until rank 0 ends. If it fails, the closed socket ends rank 0.
+                let emulator = &emulator;
+                let server = scope.spawn(move || control::serve(emulator, BufReader::new(&socket), &socket));
+                let passed = passes(processes);
+                server.join().expect("the emulator does not panic").and(passed)
+            });
         }
     }
-    processes.wait()
+    passes(processes)
 }

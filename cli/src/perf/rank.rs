@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use braid_testkit::network::control::Client;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -41,8 +42,16 @@ pub struct Assignment {
     pub benchmark: Benchmark,
     /// Another process on the same terminal says why a run failed.
     pub quiet: bool,
-    /// Standard input is the socket on which rank 0 listens.
-    pub listens_on_stdin: bool,
+    pub stdin: Option<Stdin>,
+}
+
+/// A socket that rank 0 is handed as its standard input.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Stdin {
+    /// The other ranks connect to it.
+    Listener,
+    /// It leads to the emulated network.
+    Emulator,
 }
 
 #[derive(clap::Args)]
@@ -57,7 +66,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// Call this before the process has a second thread.
 pub fn serve(assignment: Assignment) -> Result<ExitCode> {
-    let Assignment { seat, benchmark, quiet, listens_on_stdin } = assignment;
+    let Assignment { seat, benchmark, quiet, stdin } = assignment;
     // Ranks that meet on loopback are all on this host, and have no business on a real interface.
     let unset = std::env::var_os(INTERFACE_VARIABLE).is_none_or(|name| name.is_empty());
     let loopback = (unset && seat.is_on_loopback()).then(|| (INTERFACE_VARIABLE.into(), "lo".into()));
@@ -69,22 +78,24 @@ pub fn serve(assignment: Assignment) -> Result<ExitCode> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    let listener = listens_on_stdin.then(|| std::io::stdin().as_fd().try_clone_to_owned()).transpose()?;
+    let socket =
+        |kind| (stdin == Some(kind)).then(|| std::io::stdin().as_fd().try_clone_to_owned()).transpose();
+    let emulator = socket(Stdin::Emulator)?.map(|socket| Client(socket.into()));
     let Benchmark { workload, settings, in_place, .. } = &benchmark;
     let terms = Terms {
         work: serde_json::to_string(&(VERSION, workload, settings.channels, in_place))?,
         timeout: Duration::from_secs(settings.timeout),
         quiet,
-        listener: listener.map(TcpListener::from),
+        listener: socket(Stdin::Listener)?.map(TcpListener::from),
     };
     let team = Team::join(&seat, terms)?;
-    let passed = team.or_abort(take_part(&benchmark, &team))?;
+    let passed = team.or_abort(take_part(&benchmark, &team, emulator))?;
     team.leave()?;
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Returns whether the run passed.
-fn take_part(benchmark: &Benchmark, team: &Team) -> Result<bool> {
+fn take_part(benchmark: &Benchmark, team: &Team, emulator: Option<Client>) -> Result<bool> {
     let Benchmark { workload, plugin, settings, .. } = benchmark;
     let shape = Shape { rank: team.rank, ranks: team.ranks(), channels: settings.channels.into() };
     let hostname = &team.members[team.rank].hostname;
@@ -99,12 +110,18 @@ fn take_part(benchmark: &Benchmark, team: &Team) -> Result<bool> {
     }
     let timeout = Duration::from_secs(settings.timeout);
     let mut engine = Engine::connect(&net, settings.device, team, workload.wiring(shape), timeout)?;
-    team.or_abort(measure(benchmark, shape, &net, team, &mut engine))
+    let report = introduction(benchmark, &net, team)
+        .and_then(|document| Report::new(document, team.rank == 0, benchmark.json.as_deref(), emulator));
+    team.or_abort(report.and_then(|report| measure(benchmark, shape, team, &mut engine, report)))
 }
 
-fn measure(benchmark: &Benchmark, shape: Shape, net: &Net, team: &Team, engine: &mut Engine) -> Result<bool> {
-    let mut report =
-        Report::new(introduction(benchmark, net, team)?, team.rank == 0, benchmark.json.as_deref())?;
+fn measure(
+    benchmark: &Benchmark,
+    shape: Shape,
+    team: &Team,
+    engine: &mut Engine,
+    mut report: Report,
+) -> Result<bool> {
     match benchmark.workload.kind() {
         Kind::Sweep(collective, sweep) => {
             sweep::Run { sweep, collective, shape, team, engine, in_place: benchmark.in_place }

@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use braid_testkit::network::Counts;
+use braid_testkit::network::control::Client;
 use serde::{Deserialize, Serialize};
 
 /// nccl-tests fails a run whose average is below this share of `NCCL_TESTS_MIN_BW`.
@@ -25,6 +27,9 @@ pub struct Document {
     pub training: Option<Training>,
     pub out_of_bounds: OutOfBounds,
     pub average_bus_bandwidth: Option<Average>,
+    /// Of the whole run, behind the emulator's switch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch: Option<Counts>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,6 +105,8 @@ pub struct Report {
     out: Box<dyn Write>,
     json: Option<File>,
     min_bandwidth: Option<f64>,
+    /// On rank 0 of an emulated network.
+    emulator: Option<Client>,
 }
 
 pub fn min_bandwidth() -> Result<Option<f64>> {
@@ -123,12 +130,17 @@ impl Measurement {
 
 impl Report {
     /// Opens the JSON file now, so that a bad path is not found after a long run.
-    pub fn new(document: Document, speaks: bool, json: Option<&Path>) -> Result<Self> {
+    pub fn new(
+        document: Document,
+        speaks: bool,
+        json: Option<&Path>,
+        emulator: Option<Client>,
+    ) -> Result<Self> {
         let create =
             |path: &Path| File::create(path).with_context(|| format!("cannot write {}", path.display()));
         let json = json.filter(|_| speaks).map(create).transpose()?;
         let out: Box<dyn Write> = if speaks { Box::new(io::stdout()) } else { Box::new(io::sink()) };
-        let mut report = Self { document, out, json, min_bandwidth: min_bandwidth()? };
+        let mut report = Self { document, out, json, min_bandwidth: min_bandwidth()?, emulator };
         report.introduce()?;
         Ok(report)
     }
@@ -146,6 +158,11 @@ impl Report {
             )?;
         }
         Ok(writeln!(self.out, "#")?)
+    }
+
+    /// An emulated network's faults begin after the first warm-up.
+    pub fn warmed_up(&self) -> Result<()> {
+        self.emulator.as_ref().map_or(Ok(()), Client::disturb)
     }
 
     pub fn table_heading(&mut self) -> Result<()> {
@@ -218,6 +235,10 @@ impl Report {
 
     /// Returns whether the run passed.
     pub fn finish(mut self) -> Result<bool> {
+        self.document.switch = self.emulator.as_ref().map_or(Ok(None), Client::counts)?;
+        if let Some(counts) = self.document.switch {
+            writeln!(self.out, "# Switch               : {counts}")?;
+        }
         writeln!(self.out, "#\n# Collective test concluded: {}_perf", self.document.test)?;
         if let Some(mut file) = self.json {
             let text = serde_json::to_string_pretty(&self.document)?;

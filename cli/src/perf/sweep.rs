@@ -265,7 +265,7 @@ impl Run<'_, '_> {
         for (seed, case) in (0..).zip(self.sweep.cases(self.collective, self.shape.ranks)) {
             let (block, size) = self.collective.round(case.bytes, case.data_type, self.shape.ranks);
             let plan = self.collective.plan(self.shape, block, case.root.unwrap_or(0));
-            let outcomes = self.measure(&case, &plan, seed)?;
+            let outcomes = self.measure(&case, &plan, seed, report)?;
             let everyone = self.team.gather(outcomes)?;
             if everyone.is_empty() {
                 continue;
@@ -291,11 +291,12 @@ impl Run<'_, '_> {
         report.table_footer()
     }
 
-    fn measure(&mut self, case: &Case, plan: &Plan, seed: u64) -> Result<Vec<Outcome>> {
+    fn measure(&mut self, case: &Case, plan: &Plan, seed: u64, report: &Report) -> Result<Vec<Outcome>> {
         let mut stamps = Stamps::default();
         // The warm-up follows the barrier, because it lines the ranks up more tightly than that does.
         self.team.barrier()?;
         self.engine.run(plan, self.sweep.warmup_iters, &mut stamps)?;
+        report.warmed_up()?;
         let mut outcomes = Vec::new();
         for _ in 0..1 + usize::from(self.in_place) {
             let meter = Meter::start()?;

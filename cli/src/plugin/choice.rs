@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use braid_testkit::table::ABIS;
 use serde::{Deserialize, Serialize};
-
-use super::table::ABIS;
 
 pub const SOCKET_THREADS: &str = "NCCL_SOCKET_NTHREADS";
 pub const SOCKETS_PER_THREAD: &str = "NCCL_NSOCKS_PERTHREAD";

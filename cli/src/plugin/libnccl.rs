@@ -9,10 +9,11 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
+use braid_testkit::table::{self, Table};
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSymbol, ReadCache};
 
-use super::table::{self, Table};
+use super::library;
 
 const ADVICE: &str = "give --libnccl the libnccl.so.2 of NVIDIA's wheel, which PyTorch and \
                       `pip install nvidia-nccl-cu12` put in site-packages/nvidia/nccl/lib";
@@ -41,7 +42,7 @@ pub fn last_warning() -> Option<String> {
 
 /// Returns the Socket table and its ABI, from `path` or else the loader's `libnccl.so.2`.
 pub fn socket(path: Option<&Path>) -> Result<(Table, u32)> {
-    let library = super::open(path.unwrap_or(Path::new("libnccl.so.2")))
+    let library = library::open(path.unwrap_or(Path::new("libnccl.so.2")))
         .with_context(|| format!("NCCL's Socket transport needs libnccl: {ADVICE}"))?;
     // SAFETY: these are the signatures in NCCL's public header.
     let (get_version, get_last_error) = unsafe {
@@ -71,7 +72,7 @@ pub fn socket(path: Option<&Path>) -> Result<(Table, u32)> {
             let init_env: unsafe extern "C" fn() -> c_int = std::mem::transmute(base.add(init_env));
             ensure!(init_env() == 0, "libnccl could not read its environment");
         }
-        Ok((Table::at(base.add(*socket).cast(), abi)?, abi))
+        Ok((Table::at(base.add(*socket).cast(), abi), abi))
     }
 }
 

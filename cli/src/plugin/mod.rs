@@ -5,28 +5,24 @@
 
 mod choice;
 mod libnccl;
+mod library;
 mod log;
+mod outcome;
 mod pipe;
-mod table;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use braid_ffi::NET_HANDLE_BYTES;
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use anyhow::{Result, ensure};
+use braid_ffi::{NET_HANDLE_BYTES, NET_SUCCESS, NET_UNSET, net_result};
+use braid_testkit::table::{Device, Init, Opaque, Table};
 
 pub use choice::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD, Source};
+use outcome::{check, object};
 pub use pipe::{Receiver, Sender, Window};
-use table::{ABIS, Opaque, Table};
 
 /// What a listener gives its peer to connect with. Plugins keep aligned structures in it.
 pub type Handle = [u64; NET_HANDLE_BYTES / 8];
-
-pub struct Device {
-    pub name: String,
-    pub speed_mbit: c_int,
-}
 
 /// An initialised transport.
 pub struct Net {
@@ -36,27 +32,9 @@ pub struct Net {
     pub devices: Vec<Device>,
 }
 
-/// Opens a library for the rest of the process, since its threads may outlive its objects.
-fn open(path: &Path) -> Result<&'static Library> {
-    // The loader would search its own folders for a bare name, even if the file is right here.
-    let path = if path.is_file() { &std::path::absolute(path)? } else { path };
-    // SAFETY: running the library's code is what the user asked for.
-    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }?;
-    Ok(Box::leak(Box::new(library)))
-}
-
-fn exported_table(path: &Path, wanted: Option<u32>) -> Result<(Table, u32)> {
-    let library = open(path).context("cannot load the plugin")?;
-    let found = wanted.map_or(ABIS, |abi| abi..=abi).rev().find_map(|abi| {
-        // SAFETY: only the symbol's address is taken.
-        let symbol = unsafe { library.get::<*const c_void>(format!("ncclNetPlugin_v{abi}")) };
-        Some((*symbol.ok()?, abi))
-    });
-    let versions = wanted.map_or(format!("{} to v{}", ABIS.start(), ABIS.end()), |abi| abi.to_string());
-    let (address, abi) =
-        found.with_context(|| format!("{} exports no ncclNetPlugin_v{versions}", path.display()))?;
-    // SAFETY: the symbol's name states its layout, and the library stays loaded.
-    Ok((unsafe { Table::at(address, abi) }?, abi))
+/// NCCL always passes a profiler, so some plugins call it unchecked.
+extern "C" fn ignore_event(_: *mut Opaque, _: c_int, _: Opaque, _: i64, _: Opaque) -> net_result {
+    NET_SUCCESS
 }
 
 impl Net {
@@ -65,26 +43,37 @@ impl Net {
         let (table, abi) = match source {
             Source::Braid => (Table::V12(&nccl_net_braid::abi::ncclNetPlugin_v12.0), 12),
             Source::Socket => libnccl::socket(libnccl)?,
-            Source::Library(path) => exported_table(path, abi)?,
+            Source::Library(path) => library::exported_table(path, abi)?,
+        };
+        let init = Init {
+            communicator: 1,
+            traffic_class: NET_UNSET,
+            logger: log::LOGGER,
+            profiler: Some(ignore_event),
         };
         // SAFETY: init takes no object of the plugin's.
-        let mut net = Self { table, context: unsafe { table.init() }?, abi, devices: Vec::new() };
-        // SAFETY: the table is initialised, and the indices are below its count.
-        net.devices =
-            unsafe { (0..table.devices()?).map(|index| table.device(index)).collect::<Result<_>>() }?;
+        let context = object(|context| unsafe { table.init(init, context) })?;
+        let (mut net, mut count) = (Self { table, context, abi, devices: Vec::new() }, 0);
+        // SAFETY: the table is initialised.
+        check(unsafe { table.devices(&mut count) })?;
+        for index in 0..count {
+            // SAFETY: the index is below the count.
+            check(unsafe { table.device(index) }.map(|device| net.devices.push(device)))?;
+        }
         ensure!(!net.devices.is_empty(), "{} found no interface: check NCCL_SOCKET_IFNAME", net.name());
         Ok(net)
     }
 
     /// The name that `NCCL_NET` selects the transport by.
     pub fn name(&self) -> String {
-        self.table.name()
+        self.table.name().to_string_lossy().into()
     }
 
     pub fn listen(&self, device: usize) -> Result<(Listener<'_>, Handle)> {
-        let mut handle = Handle::default();
+        let (device, mut handle) = (self.index(device)?, Handle::default());
+        let place = handle.as_mut_ptr().cast();
         // SAFETY: the context is live, and the device exists.
-        let listener = unsafe { self.table.listen(self.context, self.index(device)?, &mut handle) }?;
+        let listener = object(|out| unsafe { self.table.listen(self.context, device, place, out) })?;
         Ok((Listener { net: self, listener: Some(listener) }, handle))
     }
 
@@ -118,15 +107,15 @@ impl<'net> Listener<'net> {
     pub fn poll(&mut self, window: Window) -> Result<Option<Receiver<'net>>> {
         let Some(listener) = self.listener else { return Ok(None) };
         // SAFETY: the listener is open.
-        let comm = unsafe { self.net.table.accept(listener) }?;
+        let comm = object(|comm| unsafe { self.net.table.accept(listener, comm) })?;
         if comm.is_null() {
             return Ok(None);
         }
         self.listener = None;
         // SAFETY: the listener is closed this once, and the new comm has no other owner.
         unsafe {
-            self.net.table.close_listen(listener)?;
-            Receiver::new(self.net, comm, window).map(Some)
+            check(self.net.table.close_listen(listener))?;
+            Receiver::new(&self.net.table, comm, window).map(Some)
         }
     }
 }
@@ -152,13 +141,14 @@ impl<'net> Dialer<'net> {
     /// Yields the connection once.
     pub fn poll(&mut self, window: Window) -> Result<Option<Sender<'net>>> {
         let Some(handle) = &mut self.handle else { return Ok(None) };
+        let (&Net { table, context, .. }, handle) = (self.net, handle.as_mut_ptr().cast());
         // SAFETY: the context is live, and the device exists.
-        let comm = unsafe { self.net.table.connect(self.net.context, self.device, handle) }?;
+        let comm = object(|comm| unsafe { table.connect(context, NET_UNSET, self.device, handle, comm) })?;
         if comm.is_null() {
             return Ok(None);
         }
         self.handle = None;
         // SAFETY: the new comm has no other owner.
-        unsafe { Sender::new(self.net, comm, window) }.map(Some)
+        unsafe { Sender::new(&self.net.table, comm, window) }.map(Some)
     }
 }

@@ -4,9 +4,10 @@
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
+use braid_ffi::NET_PTR_HOST;
+use braid_testkit::table::{Message, Opaque, Outcome, Table};
 
-use super::Net;
-use super::table::{Opaque, Table};
+use super::outcome::{check, object};
 
 /// How many messages may be in flight, and the largest of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,9 +30,9 @@ struct Slot {
 
 /// Messages are numbered from 0. Those from `done` up to `posted` are the plugin's.
 struct Ring<'net> {
-    net: &'net Net,
+    table: &'net Table,
     comm: Opaque,
-    close: unsafe fn(Table, Opaque) -> Result<()>,
+    close: unsafe fn(Table, Opaque) -> Outcome,
     window: Window,
     memory: *mut u8,
     region: Option<Opaque>,
@@ -42,11 +43,11 @@ struct Ring<'net> {
 
 impl<'net> Ring<'net> {
     /// # Safety
-    /// `comm` is an open comm of `net` that `close` closes, and has no other owner.
+    /// `comm` is an open comm of `table` that `close` closes, and has no other owner.
     unsafe fn new(
-        net: &'net Net,
+        table: &'net Table,
         comm: Opaque,
-        close: unsafe fn(Table, Opaque) -> Result<()>,
+        close: unsafe fn(Table, Opaque) -> Outcome,
         window: Window,
     ) -> Result<Self> {
         // Whole pages that are present from the start, like CUDA's pinned memory.
@@ -59,10 +60,20 @@ impl<'net> Ring<'net> {
             return Err(std::io::Error::last_os_error()).context("cannot map a connection's buffer");
         }
         let slots = vec![Slot { request: null_mut(), bytes: 0 }; window.slots];
-        let mut ring =
-            Self { net, comm, close, window, memory: memory.cast(), region: None, slots, posted: 0, done: 0 };
+        let mut ring = Self {
+            table,
+            comm,
+            close,
+            window,
+            memory: memory.cast(),
+            region: None,
+            slots,
+            posted: 0,
+            done: 0,
+        };
         // SAFETY: the memory stays mapped until it is deregistered.
-        ring.region = Some(unsafe { net.table.register(comm, ring.memory, window.bytes()) }?);
+        let region = object(|out| unsafe { table.register(comm, memory, window.bytes(), NET_PTR_HOST, out) });
+        ring.region = Some(region?);
         Ok(ring)
     }
 
@@ -74,15 +85,23 @@ impl<'net> Ring<'net> {
         self.memory.wrapping_add(message % self.window.slots * self.window.slot_bytes)
     }
 
-    /// Posts messages up to `end` for as long as the plugin takes them.
+    /// Posts messages up to `end` for as long as the plugin takes them. Each has `room` bytes, or
+    /// else what its slot says.
     fn post_until(
         &mut self,
         end: usize,
-        post: impl Fn(&Self, *mut u8, usize, Opaque) -> Result<Opaque>,
+        room: Option<usize>,
+        post: unsafe fn(Table, Opaque, Message, &mut Opaque) -> Outcome,
     ) -> Result<()> {
         while self.posted < end {
-            let bytes = self.slot(self.posted).bytes;
-            let request = post(self, self.data(self.posted), bytes, self.region.unwrap_or_default())?;
+            let message = Message {
+                data: self.data(self.posted).cast(),
+                bytes: room.unwrap_or(self.slot(self.posted).bytes),
+                region: self.region.unwrap_or_default(),
+                parent: null_mut(),
+            };
+            // SAFETY: the slot is registered, and is not lent out again until its request is done.
+            let request = object(|request| unsafe { post(*self.table, self.comm, message, request) })?;
             if request.is_null() {
                 break;
             }
@@ -97,8 +116,11 @@ impl<'net> Ring<'net> {
         if self.done == self.posted {
             return Ok(None);
         }
+        // NCCL leaves room for the sizes of a whole group of receives.
+        let (request, mut done, mut sizes) = (self.slot(self.done).request, 0, [0; 8]);
         // SAFETY: the request is pending, since `done` moves past it when it completes.
-        unsafe { self.net.table.test(self.slot(self.done).request) }
+        check(unsafe { self.table.test(request, &mut done, sizes.as_mut_ptr()) })?;
+        Ok((done != 0).then_some(sizes[0]))
     }
 }
 
@@ -107,10 +129,10 @@ impl Drop for Ring<'_> {
         // SAFETY: this is NCCL's order. After deregMr the plugin may not touch the memory, even with
         // requests in flight; if that fails, the memory is left mapped.
         unsafe {
-            if self.region.is_none_or(|region| self.net.table.deregister(self.comm, region).is_ok()) {
+            if self.region.is_none_or(|region| check(self.table.deregister(self.comm, region)).is_ok()) {
                 libc::munmap(self.memory.cast(), self.window.bytes());
             }
-            let _ = (self.close)(self.net.table, self.comm);
+            let _ = (self.close)(*self.table, self.comm);
         }
     }
 }
@@ -123,10 +145,10 @@ pub struct Sender<'net> {
 
 impl<'net> Sender<'net> {
     /// # Safety
-    /// `comm` is an open send comm of `net` with no other owner.
-    pub(super) unsafe fn new(net: &'net Net, comm: Opaque, window: Window) -> Result<Self> {
+    /// `comm` is an open send comm of `table` with no other owner.
+    pub(super) unsafe fn new(table: &'net Table, comm: Opaque, window: Window) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let ring = unsafe { Ring::new(net, comm, Table::close_send, window) }?;
+        let ring = unsafe { Ring::new(table, comm, Table::close_send, window) }?;
         Ok(Self { ring, submitted: 0 })
     }
 
@@ -159,10 +181,7 @@ impl<'net> Sender<'net> {
 
     /// Returns whether a message was completed.
     pub fn progress(&mut self) -> Result<bool> {
-        self.ring.post_until(self.submitted, |ring, data, bytes, region| {
-            // SAFETY: the slot is registered, and is not lent out again until its request is done.
-            unsafe { ring.net.table.isend(ring.comm, data, bytes, region) }
-        })?;
+        self.ring.post_until(self.submitted, None, Table::isend)?;
         let done = self.ring.test_oldest()?.is_some();
         self.ring.done += usize::from(done);
         Ok(done)
@@ -179,10 +198,10 @@ pub struct Receiver<'net> {
 
 impl<'net> Receiver<'net> {
     /// # Safety
-    /// `comm` is an open receive comm of `net` with no other owner.
-    pub(super) unsafe fn new(net: &'net Net, comm: Opaque, window: Window) -> Result<Self> {
+    /// `comm` is an open receive comm of `table` with no other owner.
+    pub(super) unsafe fn new(table: &'net Table, comm: Opaque, window: Window) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let ring = unsafe { Ring::new(net, comm, Table::close_recv, window) }?;
+        let ring = unsafe { Ring::new(table, comm, Table::close_recv, window) }?;
         Ok(Self { ring, expected: 0, released: 0 })
     }
 
@@ -216,10 +235,7 @@ impl<'net> Receiver<'net> {
     /// Returns whether a message was completed.
     pub fn progress(&mut self) -> Result<bool> {
         let Window { slots, slot_bytes } = self.ring.window;
-        self.ring.post_until(self.expected.min(self.released + slots), |ring, data, _, region| {
-            // SAFETY: the slot is registered, and is not lent out again until its request is done.
-            unsafe { ring.net.table.irecv(ring.comm, data, slot_bytes, region) }
-        })?;
+        self.ring.post_until(self.expected.min(self.released + slots), Some(slot_bytes), Table::irecv)?;
         let Some(size) = self.ring.test_oldest()? else { return Ok(false) };
         let fits = usize::try_from(size).is_ok_and(|bytes| bytes <= slot_bytes);
         self.ring.slot(self.ring.done).bytes = if fits { size as usize } else { 0 };

@@ -2,14 +2,18 @@
 #![allow(dead_code, reason = "each test program uses its own part")]
 
 use std::fs::{File, read_to_string};
-use std::io::Write;
-use std::net::TcpListener;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use braid_testkit::process::Process;
+#[allow(unused_imports, reason = "each test program uses its own part")]
+pub use braid_testkit::skip::{namespaces, needs, tun_devices};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 pub const BRAID: &str = env!("CARGO_BIN_EXE_braid");
@@ -38,14 +42,14 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 pub struct Running {
-    child: Child,
+    child: Process,
     folder: TempDir,
 }
 
 pub fn start(command: &mut Command) -> Running {
     let folder = TempDir::new().unwrap();
     let file = |name| File::create(folder.path().join(name)).unwrap();
-    let child = command.stdin(Stdio::null()).stdout(file("out")).stderr(file("err")).spawn().unwrap();
+    let child = Process::spawn(command.stdin(Stdio::null()).stdout(file("out")).stderr(file("err"))).unwrap();
     Running { child, folder }
 }
 
@@ -75,13 +79,6 @@ impl Running {
     pub fn finish(mut self) -> Outcome {
         wait_until("the program ends", || self.child.try_wait().unwrap().is_some());
         Outcome { code: self.child.wait().unwrap().code(), out: self.text("out"), err: self.text("err") }
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 
@@ -134,31 +131,21 @@ pub fn is_gone(pid: i32) -> bool {
     read_to_string(format!("/proc/{pid}/status")).map_or(true, |status| status.contains("State:\tZ"))
 }
 
+/// A port that stays free: the kernel hands out none this low, and no other test gets the same.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
-
-/// Passes on what a test needs. If it is missing, says so past the harness's capture, or fails in CI.
-pub fn needs<T>(what: &str, found: Option<T>) -> Option<T> {
-    if found.is_none() {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must provide {what}");
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        std::io::stderr().write_all(format!("SKIPPED {test}: it needs {what}\n").as_bytes()).unwrap();
-    }
-    found
-}
-
-fn works(program: &str, words: &str) -> Option<()> {
-    command(program, words).output().ok()?.status.success().then_some(())
-}
-
-pub fn namespaces() -> Option<()> {
-    let found = works("unshare", "--net --mount nft list ruleset").and(works("tc", "-V"));
-    needs("root, iproute2 and nftables", found)
-}
-
-pub fn mpirun() -> Option<()> {
-    needs("Open MPI's mpirun", works("mpirun", "--version"))
+    const FIRST: u32 = 20_000;
+    const PROGRAMS: u32 = 90;
+    const PORTS_A_PROGRAM: u32 = 100;
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next =
+        || (FIRST + std::process::id() % PROGRAMS * PORTS_A_PROGRAM + TAKEN.fetch_add(1, Relaxed)) as u16;
+    // The probe does not listen, since another test's child may inherit it for a moment.
+    let is_free = |port: &u16| {
+        let probe = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        probe.set_reuse_address(true).unwrap();
+        probe.bind(&SocketAddr::from(([127, 0, 0, 1], *port)).into()).is_ok()
+    };
+    std::iter::repeat_with(next).find(is_free).unwrap()
 }
 
 /// `BRAID_LIBNCCL`, or the copy that the referee keeps.

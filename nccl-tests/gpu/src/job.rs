@@ -1,21 +1,21 @@
 //! Starts the ranks of one case, and ends them all if one fails or hangs.
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow};
+use braid_testkit::process::Ranks;
 use tempfile::TempDir;
 
 use crate::case::{Case, Condition};
 
 /// Ranks that share a GPU take turns on it, so a healthy case can be slow.
 const DEADLINE: Duration = Duration::from_secs(300);
-const POLL_PERIOD: Duration = Duration::from_millis(50);
 
 pub struct Launcher {
     plugin: PathBuf,
@@ -23,8 +23,6 @@ pub struct Launcher {
     /// cudarc opens libnccl.so and never libnccl.so.2, the only name in NVIDIA's wheels and runtime images.
     nccl_alias: TempDir,
 }
-
-struct Ranks(Vec<Child>);
 
 impl Launcher {
     pub fn new(plugin: PathBuf, nccl: &Path, ranks: u32) -> Result<Self> {
@@ -39,12 +37,12 @@ impl Launcher {
     }
 
     fn run_in(&self, case: &Case, folder: &Path) -> Result<()> {
-        let mut ranks = Ranks(Vec::new());
+        let mut ranks = Ranks::default();
         for rank in 0..self.ranks {
-            ranks.0.push(self.command(case, rank, folder)?.spawn()?);
+            ranks.start(rank as usize, self.command(case, rank, folder)?)?;
         }
-        let outcome = ranks.wait();
-        drop(ranks);
+        let failed = ranks.wait(Some(DEADLINE));
+        let outcome = failed.and_then(|rank| rank.map_or(Ok(()), |rank| Err(anyhow!("rank {rank} failed"))));
         let text = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         let logs: Vec<_> = (0..self.ranks).map(|rank| log_files(folder, rank).map(text).concat()).collect();
         if outcome.is_err() {
@@ -88,33 +86,4 @@ impl Launcher {
 /// NCCL buffers what it logs to stdout, and a killed rank would lose it; a file of its own gets whole lines.
 fn log_files(folder: &Path, rank: u32) -> [PathBuf; 2] {
     ["nccl.log", "log"].map(|kind| folder.join(format!("rank{rank}.{kind}")))
-}
-
-impl Ranks {
-    fn wait(&mut self) -> Result<()> {
-        let start = Instant::now();
-        while start.elapsed() < DEADLINE {
-            let mut running = false;
-            for (rank, child) in self.0.iter_mut().enumerate() {
-                match child.try_wait()? {
-                    Some(status) => ensure!(status.success(), "rank {rank} ended with {status}"),
-                    None => running = true,
-                }
-            }
-            if !running {
-                return Ok(());
-            }
-            thread::sleep(POLL_PERIOD);
-        }
-        bail!("still running after {DEADLINE:?}")
-    }
-}
-
-impl Drop for Ranks {
-    fn drop(&mut self) {
-        for child in &mut self.0 {
-            let _ = child.kill();
-            let _ = child.wait();
-        }
-    }
 }

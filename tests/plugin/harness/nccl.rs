@@ -7,6 +7,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Mutex;
 
 use braid_ffi::*;
+use braid_testkit::table::{self, Init, Message, Table};
 use serde::{Deserialize, Serialize};
 
 use super::{Buffer, wait_for};
@@ -23,30 +24,20 @@ pub fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libnccl_net_braid.so")
 }
 
-/// Calls an entry of the table, with the arguments that each group of versions takes.
+/// Calls a method of the table, and keeps only the code of its error.
 macro_rules! call {
-    ($nccl:expr, $entry:ident $arguments:tt) => { call!($nccl, $entry, [6 7 8 9 10 11 12] $arguments) };
-    ($nccl:expr, $entry:ident, $([$($abi:tt)*] $arguments:tt),*) => {{
-        let code = match $nccl.abi {
-            // SAFETY: the table is of this version, and the methods below pass what NCCL does.
-            $($($abi => unsafe { (*$nccl.table.cast::<layout!($abi)>()).$entry.unwrap() $arguments },)*)*
-            abi => panic!("ABI {abi} has no {}", stringify!($entry)),
-        };
-        if code == NET_SUCCESS { Ok(()) } else { Err(code) }
+    ($nccl:expr, $entry:ident($($argument:expr),*)) => {{
+        // SAFETY: the methods below pass what NCCL does.
+        let outcome = unsafe { $nccl.table.$entry($($argument),*) };
+        outcome.map_err(|error: table::Error| error.code.unwrap_or_else(|| panic!("{error}")))
     }};
-}
-
-#[rustfmt::skip]
-macro_rules! layout {
-    (6) => { net_table_v6 }; (7) => { net_table_v7 }; (8) => { net_table_v8 }; (9) => { net_table_v9 };
-    (10) => { net_table_v10 }; (11) => { net_table_v11 }; (12) => { net_table_v12 };
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Nccl {
     pub abi: u32,
     library: *mut c_void,
-    table: *const c_void,
+    table: Table,
     context: *mut c_void,
     traffic_class: c_int,
 }
@@ -88,6 +79,8 @@ impl Nccl {
             (library, libc::dlsym(library, symbol.as_ptr()))
         };
         assert!(!table.is_null(), "{symbol:?} is not exported");
+        // SAFETY: the symbol's name states its layout.
+        let table = unsafe { Table::at(table, abi) };
         Self { abi, library, table, context: DIRTY, traffic_class: NET_UNSET }
     }
 
@@ -97,20 +90,21 @@ impl Nccl {
 
     pub fn init(mut self) -> Self {
         // SAFETY: on Linux a variadic call passes integers and pointers as a plain call does.
-        let log = unsafe { transmute::<*const (), net_logger>(log as *const ()) };
-        let mut config = net_config { traffic_class: self.traffic_class };
-        let (context, config) = (&raw mut self.context, &raw mut config);
-        call!(self, init, [6 7 8 9](log), [10](log, Some(profile)), [11 12](context, COMMUNICATOR, config, log, Some(profile)))
-            .unwrap();
+        let logger = unsafe { transmute::<*const (), net_logger>(log as *const ()) };
+        let init = Init {
+            communicator: COMMUNICATOR,
+            traffic_class: self.traffic_class,
+            logger,
+            profiler: Some(profile),
+        };
+        call!(self, init(init, &mut self.context)).unwrap();
         assert!(self.abi < 11 || self.context != DIRTY);
         self
     }
 
     /// Does nothing in the versions that have no such call.
     pub fn finalize(self) {
-        if self.abi >= 11 {
-            call!(self, finalize, [11 12](self.context)).unwrap();
-        }
+        call!(self, finalize(self.context)).unwrap();
     }
 
     pub fn unload(self) {
@@ -119,13 +113,12 @@ impl Nccl {
     }
 
     pub fn name(self) -> &'static CStr {
-        // SAFETY: every table starts with a constant string.
-        unsafe { CStr::from_ptr(*self.table.cast()) }
+        self.table.name()
     }
 
     pub fn devices(self) -> c_int {
         let mut count = -7;
-        call!(self, devices(&raw mut count)).unwrap();
+        call!(self, devices(&mut count)).unwrap();
         count
     }
 
@@ -135,7 +128,7 @@ impl Nccl {
         let mut properties = MaybeUninit::<P>::uninit();
         // SAFETY: the properties are integers and pointers, for which any bytes will do.
         unsafe { properties.as_mut_ptr().write_bytes(0x77, 1) };
-        call!(self, get_properties(device, properties.as_mut_ptr().cast()))?;
+        call!(self, properties(device, properties.as_mut_ptr().cast()))?;
         // SAFETY: as above.
         Ok(unsafe { properties.assume_init() })
     }
@@ -153,23 +146,18 @@ impl Nccl {
         let (mut device, count) = (-7, members.len() as c_int);
         let mut list = net_members_v12 { count, devices: [-7; 8] };
         list.devices[..members.len()].copy_from_slice(members);
-        // The older list is a prefix of the newer.
-        call!(self, make_vdevice, [9 10 11 12](&raw mut device, (&raw mut list).cast())).map(|()| device)
+        call!(self, make_vdevice(&raw mut list, &mut device)).map(|()| device)
     }
 
     pub fn listen(self, device: c_int) -> Outcome<(Listener, Handle)> {
         let (mut handle, mut listener) = (vec![0x77; NET_HANDLE_BYTES], DIRTY);
-        let (place, out) = (handle.as_mut_ptr().cast(), &raw mut listener);
-        call!(self, listen, [6 7 8 9 10](device, place, out), [11 12](self.context, device, place, out))?;
+        call!(self, listen(self.context, device, handle.as_mut_ptr().cast(), &mut listener))?;
         Ok((Listener(self, written(listener).unwrap()), handle))
     }
 
     pub fn try_connect(self, device: c_int, handle: &mut Handle) -> Outcome<Option<Comm>> {
-        let (mut comm, mut offload, mut config) =
-            (DIRTY, null_mut(), net_config { traffic_class: self.traffic_class });
-        let (handle, out, offload) = (handle.as_mut_ptr().cast(), &raw mut comm, &raw mut offload);
-        let outcome = call!(self, connect, [6](device, handle, out), [7 8 9](device, handle, out, offload),
-            [10](device, &raw mut config, handle, out, offload), [11 12](self.context, device, handle, out, offload));
+        let (handle, mut comm) = (handle.as_mut_ptr().cast(), DIRTY);
+        let outcome = call!(self, connect(self.context, self.traffic_class, device, handle, &mut comm));
         self.made(outcome, comm, Role::Send)
     }
 
@@ -205,8 +193,8 @@ fn written(slot: *mut c_void) -> Option<*mut c_void> {
 
 impl Listener {
     pub fn try_accept(self) -> Outcome<Option<Comm>> {
-        let (mut comm, mut offload) = (DIRTY, null_mut());
-        let outcome = call!(self.0, accept, [6](self.1, &raw mut comm), [7 8 9 10 11 12](self.1, &raw mut comm, &raw mut offload));
+        let mut comm = DIRTY;
+        let outcome = call!(self.0, accept(self.1, &mut comm));
         self.0.made(outcome, comm, Role::Receive)
     }
 
@@ -225,7 +213,7 @@ impl Listener {
 impl Comm {
     pub fn register_as(self, buffer: &Buffer, kind: c_int) -> Outcome<*mut c_void> {
         let mut region = DIRTY;
-        call!(self.nccl, reg_mr(self.raw, buffer.pointer(), buffer.size as _, kind, &raw mut region))
+        call!(self.nccl, register(self.raw, buffer.pointer(), buffer.size, kind, &mut region))
             .map(|()| region)
     }
 
@@ -234,25 +222,22 @@ impl Comm {
     }
 
     pub fn deregister(self, region: *mut c_void) {
-        call!(self.nccl, dereg_mr(self.raw, region)).unwrap();
+        call!(self.nccl, deregister(self.raw, region)).unwrap();
     }
 
     /// `parent` is the profiler's handle, or 0.
     pub fn try_post(
         self,
-        mut data: *mut c_void,
+        data: *mut c_void,
         size: usize,
-        mut region: *mut c_void,
+        region: *mut c_void,
         parent: usize,
     ) -> Outcome<Option<Request>> {
-        let (mut request, mut parent, comm) = (DIRTY, without_provenance_mut(parent), self.raw);
-        let out = &raw mut request;
-        let outcome = if self.role == Role::Send {
-            call!(self.nccl, isend, [6 7 8 9](comm, data, size as _, 0, region, out), [10 11 12](comm, data, size, 0, region, parent, out))
-        } else {
-            let (data, regions) = (&raw mut data, &raw mut region);
-            call!(self.nccl, irecv, [6 7 8 9](comm, 1, data, &mut (size as _), &mut 0, regions, out),
-                [10 11 12](comm, 1, data, &mut { size }, &mut 0, regions, &raw mut parent, out))
+        let message = Message { data, bytes: size, region, parent: without_provenance_mut(parent) };
+        let mut request = DIRTY;
+        let outcome = match self.role {
+            Role::Send => call!(self.nccl, isend(self.raw, message, &mut request)),
+            Role::Receive => call!(self.nccl, irecv(self.raw, message, &mut request)),
         };
         let request = written(request).map(|raw| Request(self.nccl, raw));
         outcome.map(|()| request)
@@ -282,7 +267,7 @@ impl Request {
 
     pub fn test_into(self, size: *mut c_int) -> Outcome<bool> {
         let mut done = -7;
-        let outcome = call!(self.0, test(self.1, &raw mut done, size));
+        let outcome = call!(self.0, test(self.1, &mut done, size));
         assert!(done == 0 || (done == 1 && outcome.is_ok()), "done is {done} with {outcome:?}");
         outcome.map(|()| done == 1)
     }

@@ -8,9 +8,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Command, ExitStatus};
 
+use braid_testkit::process::Process;
 use nccl_net_braid::stats::{FILE_NAME, Snapshot};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, kill};
@@ -92,7 +92,7 @@ unsafe fn adapt<A: DeserializeOwned, R: Serialize>(step: *const (), job: &mut Jo
 }
 
 pub struct Rank {
-    child: Child,
+    child: Process,
     channel: UnixStream,
     log: File,
 }
@@ -118,14 +118,14 @@ impl Rank {
 
     /// On loopback, run by a program such as valgrind.
     pub fn under(wrapper: &[&str], settings: Settings) -> Self {
-        Self::spawn(wrapper, "", &[&[("NCCL_SOCKET_IFNAME", "lo")], settings].concat())
+        Self::spawn(wrapper, None, &[&[("NCCL_SOCKET_IFNAME", "lo")], settings].concat())
     }
 
     pub fn on(host: &Host, settings: Settings) -> Self {
-        Self::spawn(&["ip", "netns", "exec", &host.namespace], host.name, settings)
+        Self::spawn(&[], Some(host), settings)
     }
 
-    fn spawn(wrapper: &[&str], host: &str, settings: Settings) -> Self {
+    fn spawn(wrapper: &[&str], host: Option<&Host>, settings: Settings) -> Self {
         super::turns::run_beside_others();
         let executable = std::env::current_exe().unwrap();
         let words = [wrapper, &[executable.to_str().unwrap()]].concat();
@@ -140,13 +140,14 @@ impl Rank {
         }
         command
             .args(&words[1..])
-            .env(RANK_VARIABLE, host)
+            .env(RANK_VARIABLE, host.map_or("", |host| host.name))
             .env("NCCL_IB_DISABLE", "1")
             .envs(settings.iter().copied());
         command.stdin(OwnedFd::from(far_end)).stderr(log.try_clone().unwrap());
-        // SAFETY: it makes one system call, which keeps even a stopped rank from outliving the test.
-        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
-        Self { child: command.spawn().unwrap(), channel, log }
+        if let Some(host) = host {
+            host.inner.place(&mut command).unwrap();
+        }
+        Self { child: Process::spawn(&mut command).unwrap(), channel, log }
     }
 
     pub fn start<A: Serialize + DeserializeOwned, R: Serialize>(
@@ -246,8 +247,7 @@ impl Rank {
 impl Drop for Rank {
     fn drop(&mut self) {
         let counters = self.descriptors(FILE_NAME).first().and_then(|file| fs::read_to_string(file).ok());
-        let _ = self.child.kill();
-        let status = self.child.wait();
+        let status = self.child.end();
         if std::thread::panicking() {
             eprintln!(
                 "--- rank {} ended with {status:?}\n{}{}",

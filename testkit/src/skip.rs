@@ -1,0 +1,30 @@
+//! Skips a test that lacks root or a tool, aloud. CI never skips.
+
+use std::io::Write;
+use std::process::Command;
+use std::sync::LazyLock;
+
+/// Passes on what a test needs. If it is missing, says that the test is skipped, or fails in CI.
+pub fn needs<T>(what: &str, found: Option<T>) -> Option<T> {
+    if found.is_none() {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must provide {what}");
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        // Not `eprintln!`, which the test runner hides.
+        let _ = std::io::stderr().write_all(format!("SKIPPED {test}: it needs {what}\n").as_bytes());
+    }
+    found
+}
+
+pub fn namespaces() -> Option<()> {
+    static ALLOWED: LazyLock<bool> = LazyLock::new(|| {
+        let probe = ["--net", "--mount", "sh", "-c", "tc -V && nft list ruleset"];
+        Command::new("unshare").args(probe).output().is_ok_and(|output| output.status.success())
+    });
+    needs("root, iproute2 and nftables", ALLOWED.then_some(()))
+}
+
+/// What the emulator's switch needs.
+pub fn tun_devices() -> Option<()> {
+    namespaces()?;
+    needs("/dev/net/tun", std::fs::File::open("/dev/net/tun").ok().map(drop))
+}
