@@ -4,13 +4,14 @@
 use std::time::Duration;
 
 use braid_fuzz::Harness;
-use nccl_net_braid::protocol::Role;
+use nccl_net_braid::protocol::{Features, Role};
 
 static PAYLOAD: [u8; 1 << 16] = [0; _];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((&role, mut input)) = input.split_first() else { return };
-    let mut end = Harness::new(if role % 2 == 0 { Role::Sender } else { Role::Receiver });
+    let Some((&kind, mut input)) = input.split_first() else { return };
+    let role = if kind & 1 == 0 { Role::Sender } else { Role::Receiver };
+    let mut end = Harness::new(role, if kind & 2 == 0 { Features::ALL } else { Features::NONE });
     end.accept(0);
     while let Some((&[step, amount], rest)) = input.split_first_chunk() {
         let (which, amount) = (usize::from(step / 8), usize::from(amount));

@@ -1,16 +1,31 @@
-//! Buffers that check every access. Their contents are a formula, so large ones cost nothing.
+//! Buffers that check every access. Their contents are a pattern, so large ones cost nothing.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 use nccl_net_braid::protocol::Region;
+
+use crate::random::Random;
 
 /// What a buffer holds once its owner has it back.
 pub const OVERWRITTEN: u8 = 0xDD;
 
-pub fn byte(message: u64, at: usize) -> u8 {
-    ((at as u32).wrapping_add(message as u32 * 7919).wrapping_mul(0x9e37_79b1) >> 24) as u8
+/// Messages are stretches of one repeating pattern. Its length is prime, so no slip by whole
+/// cells or by whole messages maps it onto itself.
+const PERIOD: usize = 65_521;
+const MESSAGE_SHIFT: usize = 7919;
+
+static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut random = Random(0);
+    (0..PERIOD).map(|_| random.next() as u8).collect::<Vec<_>>().repeat(2)
+});
+
+/// These bytes of a message, in pieces.
+pub fn contents(message: u64, bytes: Range<usize>) -> impl Iterator<Item = &'static [u8]> {
+    let period = &PATTERN[(bytes.start + message as usize * MESSAGE_SHIFT) % PERIOD..][..PERIOD];
+    bytes.clone().step_by(PERIOD).map(move |at| &period[..PERIOD.min(bytes.end - at)])
 }
 
 #[derive(Debug)]
@@ -18,9 +33,11 @@ pub struct Memory {
     pub message: u64,
     room: usize,
     /// The size of the message that belongs in it.
-    expected: usize,
+    pub expected: usize,
     /// Whether its request is still pending.
     pub lent: Cell<bool>,
+    /// Its owner has it back, and has filled it with [`OVERWRITTEN`].
+    pub reused: Cell<bool>,
     written: RefCell<Vec<Range<usize>>>,
     /// It was given what an aborted sender had overwritten, so it must never be done.
     spoiled: Cell<bool>,
@@ -36,6 +53,7 @@ impl Buffer {
             room,
             expected,
             lent: Cell::new(true),
+            reused: Cell::new(false),
             written: RefCell::default(),
             spoiled: Cell::new(false),
         }))
@@ -70,18 +88,20 @@ impl Region for Buffer {
 
     fn read(&self, into: &mut [u8]) {
         self.touch();
-        let message = self.0.message;
-        into.iter_mut().enumerate().for_each(|(at, out)| *out = byte(message, at));
+        let pieces = contents(self.0.message, 0..into.len());
+        into.chunks_mut(PERIOD).zip(pieces).for_each(|(out, piece)| out.copy_from_slice(piece));
     }
 
     /// Only final bytes may be written, because a GPU may read them before the request is done.
     fn write(&self, offset: usize, bytes: &[u8]) {
         let message = self.0.message;
-        let wrong =
-            bytes.iter().enumerate().fold(0, |wrong, (at, &got)| wrong | (got ^ byte(message, offset + at)));
-        if wrong != 0 {
-            let explained = |(at, &got)| got == OVERWRITTEN || got == byte(message, offset + at);
-            assert!(bytes.iter().enumerate().all(explained), "message {message} was given a wrong byte");
+        let right = || contents(message, offset..offset + bytes.len());
+        if !bytes.chunks(PERIOD).eq(right()) {
+            let explained = |(&got, &right)| got == OVERWRITTEN || got == right;
+            assert!(
+                bytes.iter().zip(right().flatten()).all(explained),
+                "message {message} was given a wrong byte"
+            );
             self.0.spoiled.set(true);
         }
         self.place(offset, message, offset..offset + bytes.len());

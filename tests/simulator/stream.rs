@@ -1,4 +1,4 @@
-//! The bytes in a socket buffer or a packet.
+//! The bytes in a socket's buffer.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -8,7 +8,7 @@ use std::rc::Rc;
 use nccl_net_braid::protocol::Region;
 use nccl_net_braid::protocol::frame::Frame;
 
-use crate::memory::{Buffer, OVERWRITTEN, byte};
+use crate::memory::{Buffer, OVERWRITTEN, contents};
 
 #[derive(Clone, Debug)]
 pub enum Source {
@@ -26,7 +26,7 @@ impl Source {
     fn message(&self) -> Option<u64> {
         match self {
             Self::Copied(message) => Some(*message),
-            Self::Referenced(buffer) if buffer.0.lent.get() => Some(buffer.0.message),
+            Self::Referenced(buffer) if !buffer.0.reused.get() => Some(buffer.0.message),
             _ => None,
         }
     }
@@ -37,7 +37,7 @@ impl Source {
             (Self::Seal(void), _) => {
                 out.extend_from_slice(&Frame::Seal { intact: !void.get() }.encode()[range])
             }
-            (_, Some(message)) => out.extend(range.map(|at| byte(message, at))),
+            (_, Some(message)) => contents(message, range).for_each(|piece| out.extend_from_slice(piece)),
             _ => out.resize(out.len() + range.len(), OVERWRITTEN),
         }
     }
@@ -55,31 +55,40 @@ impl Stream {
         self.pieces.extend((!range.is_empty()).then_some((source, range)));
     }
 
-    pub fn append(&mut self, mut other: Self) {
-        self.len += other.len;
-        self.pieces.append(&mut other.pieces);
+    pub fn push_bytes(&mut self, bytes: &[u8]) {
+        self.push(Source::Bytes(bytes.into()), 0..bytes.len());
     }
 
-    /// Removes up to `count` bytes from the front.
-    pub fn take(&mut self, count: usize) -> Self {
-        let mut taken = Self::default();
-        while taken.len < count
+    /// Moves up to `count` bytes from the front.
+    pub fn move_to(&mut self, other: &mut Self, count: usize) {
+        let left = self.len.saturating_sub(count);
+        while self.len > left
             && let Some((source, range)) = self.pieces.pop_front()
         {
-            let cut = range.end.min(range.start + (count - taken.len));
+            let cut = range.end.min(range.start + (self.len - left));
             if cut < range.end {
                 self.pieces.push_front((source.clone(), cut..range.end));
             }
-            taken.push(source, range.start..cut);
+            self.len -= cut - range.start;
+            other.push(source, range.start..cut);
         }
-        self.len -= taken.len;
+    }
+
+    pub fn take(&mut self, count: usize) -> Self {
+        let mut taken = Self::default();
+        self.move_to(&mut taken, count);
         taken
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.len);
-        self.pieces.iter().for_each(|(source, range)| source.append_to(range.clone(), &mut bytes));
-        bytes
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
+        self.pieces.iter().for_each(|(source, range)| source.append_to(range.clone(), bytes));
+    }
+
+    /// The bytes, if there are exactly `N`.
+    pub fn to_array<const N: usize>(&self) -> Option<[u8; N]> {
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes);
+        bytes.try_into().ok()
     }
 
     pub fn store(self, buffer: &Buffer, mut offset: usize) {

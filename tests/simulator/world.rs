@@ -1,300 +1,303 @@
-//! Runs comms over the model network, jumping a virtual clock from event to event.
+//! Runs a scenario's ranks over the model network, jumping a virtual clock from event to event.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use nccl_net_braid::protocol::{FlowId, Loss, ReadPlan, Time};
+use nccl_net_braid::protocol::{Endpoint, Features, Options, Role, Time};
 
-use crate::caller::Message;
-use crate::driver::{End, Write};
+use crate::agenda::Agenda;
+use crate::braid::{BraidEnd, Machine};
+use crate::caller::{Caller, Requests};
+use crate::driver::{MOST_PASSES, Scratch};
 use crate::memory::Buffer;
-use crate::network::{Connection, Fault, KEEPALIVE_DEATH, Network};
+use crate::net::{Dial, Kernel, SocketOptions};
+use crate::program::Program;
 use crate::random::Random;
-use crate::stream::Stream;
+use crate::scenario::{Incident, Scenario, Transport};
+use crate::socket::{self, SocketEnd};
 
-#[derive(Clone, Debug)]
-pub struct Scenario {
-    pub network: Network,
-    pub comms: usize,
-    pub script: Vec<Message>,
-    /// Requests that each side keeps posted.
-    pub window: usize,
-    pub timeout: Option<Duration>,
-    pub max_flows: usize,
-    /// For the connections in the order of their dials: the side that writes, the byte, the fault.
-    pub faults: Vec<Option<(usize, usize, Fault)>>,
-    /// Dials, by their order, whose SYN is lost.
-    pub lost_syns: Vec<usize>,
-    pub incidents: Vec<(Time, Incident)>,
-    /// Reads and writes are cut short, and take time, as when workers make them.
-    pub unruly: bool,
-    pub zero_copy: bool,
-    pub seed: u64,
+enum End {
+    Braid(Box<BraidEnd>),
+    Socket(Box<SocketEnd>),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Incident {
-    /// Strikes every connection that is open.
-    All(Fault),
-    /// A rail passes nothing for this long; its connections then wait out the kernel's back-off.
-    Outage {
-        rail: usize,
-        lasts: Duration,
-    },
-    /// A side's process stops for this long, while its kernel runs on.
-    Pause {
-        side: usize,
-        lasts: Duration,
-    },
-    Exit {
-        side: usize,
-    },
-    /// A side closes its comm with requests in flight.
-    Abort {
-        side: usize,
-    },
+impl End {
+    fn requests(&mut self) -> &mut dyn Requests {
+        match self {
+            Self::Braid(end) => &mut **end,
+            Self::Socket(end) => &mut **end,
+        }
+    }
 }
 
-pub enum Event {
+enum Event {
     Wake { end: usize },
-    Syn { connection: usize },
-    Answer { connection: usize, error: Option<Loss> },
-    Transmit { connection: usize, side: usize },
-    Arrive { connection: usize, side: usize, bytes: Stream },
-    Cut { connection: usize, side: usize },
-    Keepalive { connection: usize },
-    Read { connection: usize, side: usize, flow: FlowId, plan: ReadPlan<Buffer> },
-    Write { connection: usize, side: usize, write: Box<Write> },
+    Computed { rank: usize },
     Incident(Incident),
 }
 
+/// A process.
+pub struct Rank {
+    pub program: Program,
+    computes_until: Time,
+    paused_until: Time,
+    busy_until: Time,
+    exited: bool,
+}
+
+impl Rank {
+    fn new(seed: u64) -> Self {
+        let (program, never) = (Program::new(seed), Time::ZERO);
+        Self { program, computes_until: never, paused_until: never, busy_until: never, exited: false }
+    }
+}
+
+/// Ends are numbered two for each comm: its sender, then its receiver.
 pub struct World {
     pub scenario: Scenario,
-    pub now: Time,
-    pub random: Random,
-    /// Two for each comm: its sender, then its receiver.
-    pub ends: Vec<End>,
-    pub connections: Vec<Connection>,
-    pub paused_until: [Time; 2],
-    pub exited: [bool; 2],
-    events: BTreeMap<(Time, u64), Event>,
-    serial: u64,
-    /// For each rail: when each direction of its link is free, and when its outage ends.
-    free_at: Vec<[Time; 2]>,
-    down_until: Vec<Time>,
+    pub kernel: Kernel,
+    pub ranks: Vec<Rank>,
+    pub callers: Vec<Caller>,
+    ends: Vec<End>,
+    /// For each end, the earliest event that will wake it.
+    wakes: Vec<Option<Time>>,
+    /// The programs start together, once this has passed every end: they are all connected.
+    connected: usize,
+    events: Agenda<Time, Event>,
+    /// Ends that have been given work.
+    touched: Vec<usize>,
+    scratch: Scratch<Buffer>,
+    random: Random,
 }
 
 impl World {
     pub fn new(scenario: Scenario) -> Self {
-        let rails = scenario.network.rails.len();
-        let mut world = Self {
-            now: Time::ZERO,
-            random: Random(scenario.seed),
-            ends: (0..2 * scenario.comms).map(|end| End::new(end, &scenario)).collect(),
-            connections: Vec::new(),
-            paused_until: [Time::ZERO; 2],
-            exited: [false; 2],
-            events: BTreeMap::new(),
-            serial: 0,
-            free_at: vec![[Time::ZERO; 2]; rails],
-            down_until: vec![Time::ZERO; rails],
+        let (ranks, comms) = (scenario.workload.programs.len(), &scenario.workload.comms);
+        let mut kernel =
+            Kernel::new(scenario.network.clone(), scenario.hosts.unwrap_or(ranks), !scenario.seed);
+        (kernel.faults, kernel.lost_syns) = (scenario.faults.clone(), scenario.lost_syns.clone());
+        let shared: Vec<_> =
+            (0..ranks).map(|_| Options { features: Features::ALL, ..Options::default() }).collect();
+        let mut random = Random(scenario.seed);
+        let mut events = Agenda::default();
+        scenario.incidents.iter().for_each(|&(at, incident)| events.push(at, Event::Incident(incident)));
+        (0..2 * comms.len()).for_each(|end| events.push(Time::ZERO, Event::Wake { end }));
+        Self {
+            ends: (0..comms.len())
+                .flat_map(|comm| Self::open(comm, &scenario, &shared, &mut kernel))
+                .collect(),
+            callers: comms
+                .iter()
+                .flat_map(|it| [Role::Sender, Role::Receiver].map(|role| Caller::new(role, it)))
+                .collect(),
+            wakes: vec![None; 2 * comms.len()],
+            ranks: (0..ranks).map(|_| Rank::new(random.next())).collect(),
+            connected: 0,
+            touched: Vec::new(),
+            scratch: Scratch::default(),
+            random,
+            kernel,
+            events,
             scenario,
-        };
-        for (at, incident) in world.scenario.incidents.clone() {
-            world.schedule(at, Event::Incident(incident));
         }
-        (0..world.ends.len()).for_each(|end| world.schedule(Time::ZERO, Event::Wake { end }));
+    }
+
+    fn open(comm: usize, scenario: &Scenario, shared: &[Options], kernel: &mut Kernel) -> [End; 2] {
+        let ranks = scenario.workload.comms[comm].ranks;
+        let Transport::Socket(data_sockets) = scenario.transport else {
+            return [0, 1]
+                .map(|side| End::Braid(Box::new(BraidEnd::new(comm, side, scenario, &shared[ranks[side]]))));
+        };
+        let hosts = ranks.map(|rank| scenario.host_of(rank));
+        // As shipped, it has only the control socket.
+        let first = kernel.connections.len();
+        for _ in 0..if data_sockets > 1 { 1 + data_sockets } else { 1 } {
+            kernel.dial(Dial {
+                comm,
+                hosts,
+                options: SocketOptions { rto_min: scenario.rto_min, ..socket::OPTIONS },
+                rail: 0,
+                dialer: 0,
+            });
+        }
+        [0, 1].map(|side| End::Socket(Box::new(SocketEnd::new(first..kernel.connections.len(), side))))
+    }
+
+    /// Runs a scenario that must deliver everything and end with nothing left open.
+    pub fn survive(scenario: Scenario) -> Self {
+        let limit = scenario.patience();
+        let world = Self::new(scenario).run(limit);
+        for (end, caller) in world.callers.iter().enumerate() {
+            let outcome = (caller.unfinished(), caller.failure, world.endpoint(end).is_over());
+            assert_eq!(
+                outcome,
+                (0, None, true),
+                "end {end} at {:?}\n{}",
+                world.now(),
+                world.kernel.describe()
+            );
+        }
         world
     }
 
-    pub fn schedule(&mut self, at: Time, event: Event) {
-        self.serial += 1;
-        self.events.insert((at.max(self.now), self.serial), event);
+    pub fn now(&self) -> Time {
+        self.kernel.now
+    }
+
+    pub fn endpoint(&self, end: usize) -> &Endpoint<Buffer> {
+        let End::Braid(end) = &self.ends[end] else { panic!("Socket has no endpoint") };
+        &end.driver.endpoint
+    }
+
+    pub fn senders(&self) -> impl Iterator<Item = &Endpoint<Buffer>> {
+        (0..self.ends.len()).step_by(2).map(|end| self.endpoint(end))
+    }
+
+    /// The payload of the receives that are done.
+    pub fn delivered(&self) -> usize {
+        self.callers.iter().skip(1).step_by(2).map(|caller| caller.done_bytes).sum()
     }
 
     /// Runs until nothing more happens, or until `limit`.
     pub fn run(mut self, limit: Time) -> Self {
-        while let Some(entry) = self.events.first_entry().filter(|entry| entry.key().0 <= limit) {
-            let ((at, _), event) = entry.remove_entry();
-            self.now = at;
-            self.handle(event);
+        while self.step(limit) {}
+        self
+    }
+
+    /// Runs until every rank has finished this many rounds, which must take less than `limit`.
+    pub fn run_rounds(mut self, rounds: usize, limit: Time) -> Self {
+        for rank in 0..self.ranks.len() {
+            while self.ranks[rank].program.laps.len() <= rounds {
+                assert!(self.step(limit), "rank {rank} is stuck at {:?}", self.now());
+            }
         }
         self
     }
 
-    fn handle(&mut self, event: Event) {
-        let (now, half_trip) = (self.now, self.scenario.network.round_trip / 2);
-        match event {
-            Event::Wake { end } => self.drive(end),
-            Event::Syn { connection } => {
-                let it = &mut self.connections[connection];
-                it.sockets[1 - it.dialer].connected = true;
-                let error = self.exited[1 - it.dialer].then_some(Loss::Refused);
-                self.schedule(now + half_trip, Event::Answer { connection, error });
+    /// How long a round took the slowest rank.
+    pub fn round_time(&self, round: usize) -> Duration {
+        let laps = self.ranks.iter().map(|rank| &rank.program.laps);
+        laps.map(|laps| laps[round + 1] - laps[round]).max().unwrap_or_default()
+    }
+
+    fn step(&mut self, limit: Time) -> bool {
+        let (own, kernels) = (self.events.first(), self.kernel.next_event());
+        let Some(now) = own.into_iter().chain(kernels).min().filter(|&at| at <= limit) else { return false };
+        self.kernel.now = now;
+        if own != Some(now) {
+            self.kernel.step();
+        } else if let Some((_, event)) = self.events.pop() {
+            match event {
+                Event::Wake { end } => self.touched.push(end),
+                Event::Computed { rank } => self.advance(rank),
+                Event::Incident(incident) => self.suffer(incident),
             }
-            Event::Answer { connection, error } => {
-                let it = &mut self.connections[connection];
-                let side = it.dialer;
-                it.sockets[side].connected = true;
-                it.sockets[side].error = it.sockets[side].error.or(error);
-                self.drive_socket(connection, side);
-            }
-            Event::Transmit { connection, side } => self.transmit(connection, side),
-            Event::Arrive { connection, side, bytes } => {
-                let it = &mut self.connections[connection];
-                it.pipes[side].in_flight -= bytes.len;
-                if it.sockets[1 - side].closed {
-                    self.cut(connection, side);
-                } else if it.sockets[1 - side].error.is_none() {
-                    it.pipes[side].arrived.append(bytes);
-                    self.drive_socket(connection, 1 - side);
+        }
+        loop {
+            if let Some((connection, side)) = self.kernel.ready.pop_front() {
+                let end = 2 * self.kernel.connections[connection].comm + side;
+                if let End::Braid(end) = &mut self.ends[end] {
+                    end.notice(connection, &self.kernel);
                 }
+                self.drive(end);
+            } else if self.touched.is_empty() {
+                return true;
+            } else {
+                std::mem::take(&mut self.touched).into_iter().for_each(|end| self.drive(end));
             }
-            Event::Cut { connection, side } => {
-                self.connections[connection].sockets[side].error.get_or_insert(Loss::Broken);
-                self.drive_socket(connection, side);
-            }
-            Event::Keepalive { connection } if self.connections[connection].blocked_until(now).is_some() => {
-                (0..2).for_each(|side| self.schedule(now, Event::Cut { connection, side }));
-            }
-            Event::Keepalive { .. } => {}
-            Event::Read { connection, side, flow, plan } => {
-                self.read(connection, side, flow, plan);
-                self.drive_socket(connection, side);
-            }
-            Event::Write { connection, side, write } => {
-                self.write(connection, side, write);
-                self.drive_socket(connection, side);
-            }
-            Event::Incident(incident) => self.suffer(incident),
         }
     }
 
-    fn drive_socket(&mut self, connection: usize, side: usize) {
-        self.drive(2 * self.connections[connection].comm + side);
+    fn rank_of(&self, end: usize) -> usize {
+        self.scenario.workload.comms[end / 2].ranks[end % 2]
+    }
+
+    /// Does all that an end can do now.
+    fn drive(&mut self, end: usize) {
+        let (now, rank) = (self.now(), self.rank_of(end));
+        self.wakes[end].take_if(|at| *at <= now);
+        let Rank { paused_until, exited, ref mut busy_until, .. } = self.ranks[rank];
+        if exited {
+            return;
+        }
+        if now < paused_until {
+            return self.wake(end, paused_until);
+        }
+        let Self { scenario, kernel, random, scratch, .. } = self;
+        let (it, caller) = (&mut self.ends[end], &mut self.callers[end]);
+        let done = caller.done_at.len();
+        let rested = (0..MOST_PASSES).any(|_| {
+            let moved = match it {
+                End::Braid(end) => end.progress(Machine { scenario, kernel, random, busy_until }, scratch),
+                End::Socket(end) => end.progress(kernel),
+            };
+            !(caller.run(it.requests(), now) | moved)
+        });
+        assert!(rested, "end {end} spins without letting time pass");
+        let timer = if let End::Braid(end) = it { end.driver.next_wake() } else { None };
+        let (next, completed) =
+            (timer.into_iter().chain(caller.next_post()).min(), caller.done_at.len() > done);
+        if let Some(at) = next {
+            self.wake(end, at);
+        }
+        if completed {
+            self.advance(rank);
+        }
+        self.start_when_connected();
+    }
+
+    fn start_when_connected(&mut self) {
+        while self.ends.get_mut(self.connected).is_some_and(|end| end.requests().is_connected()) {
+            self.connected += 1;
+            if self.connected == self.ends.len() {
+                for rank in 0..self.ranks.len() {
+                    self.ranks[rank].program.start(&self.scenario.workload.programs[rank], self.kernel.now);
+                    self.advance(rank);
+                }
+            }
+        }
+    }
+
+    fn advance(&mut self, rank: usize) {
+        let (it, phases) = (&mut self.ranks[rank], &self.scenario.workload.programs[rank]);
+        if let Some(at) = it.program.advance(phases, &mut self.callers, &mut self.touched, self.kernel.now)
+            && std::mem::replace(&mut it.computes_until, at) != at
+        {
+            self.events.push(at, Event::Computed { rank });
+        }
+    }
+
+    fn wake(&mut self, end: usize, at: Time) {
+        if self.wakes[end].is_none_or(|first| at < first) {
+            self.wakes[end] = Some(at);
+            self.events.push(at, Event::Wake { end });
+        }
+    }
+
+    fn ends_of(&self, rank: usize) -> Vec<usize> {
+        (0..self.ends.len()).filter(|&end| self.rank_of(end) == rank).collect()
     }
 
     fn suffer(&mut self, incident: Incident) {
-        let now = self.now;
+        let (now, connections) = (self.now(), 0..self.kernel.connections.len());
         match incident {
             Incident::All(fault) => {
-                (0..self.connections.len()).for_each(|connection| self.strike(connection, 0, fault))
+                connections.for_each(|connection| self.kernel.strike(connection, 0, fault))
             }
-            Incident::Outage { rail, lasts } => {
-                self.down_until[rail] = self.down_until[rail].max(now + lasts);
-                for connection in 0..self.connections.len() {
-                    if self.connections[connection].rail == rail {
-                        self.strike(connection, 0, Fault::Stall(2 * lasts));
-                    }
+            Incident::Outage { rail, lasts } => self.kernel.take_down(rail, lasts),
+            Incident::Switch(change) => self.kernel.change(change),
+            Incident::Pause { rank, lasts } => {
+                self.ranks[rank].paused_until = self.ranks[rank].paused_until.max(now + lasts)
+            }
+            Incident::Exit { rank } => {
+                self.ranks[rank].exited = true;
+                self.ends_of(rank).into_iter().for_each(|end| self.kernel.exit(end / 2, end % 2));
+            }
+            Incident::Abort { rank } => {
+                for end in self.ends_of(rank) {
+                    self.callers[end].close(self.ends[end].requests(), now);
+                    self.touched.push(end);
                 }
             }
-            Incident::Pause { side, lasts } => {
-                self.paused_until[side] = self.paused_until[side].max(now + lasts)
-            }
-            Incident::Exit { side } => {
-                self.exited[side] = true;
-                (0..self.connections.len()).for_each(|connection| self.close(connection, side, true));
-            }
-            Incident::Abort { side } => {
-                self.ends[side].abort(now);
-                self.drive(side);
-            }
         }
-    }
-
-    fn strike(&mut self, connection: usize, side: usize, fault: Fault) {
-        let (now, it) = (self.now, &mut self.connections[connection]);
-        let lasts = match fault {
-            Fault::Slow => return it.rate /= 100.0,
-            Fault::Reset => {
-                return (0..2).for_each(|side| self.schedule(now, Event::Cut { connection, side }));
-            }
-            Fault::HalfReset => Duration::MAX,
-            Fault::Silence => Duration::MAX,
-            Fault::Stall(lasts) => lasts,
-        };
-        let (from, until) = it.blocked.filter(|&(_, until)| until > now).unwrap_or((now, now));
-        it.blocked = Some((from, until.max(now.saturating_add(lasts))));
-        self.schedule(now + KEEPALIVE_DEATH, Event::Keepalive { connection });
-        if fault == Fault::HalfReset {
-            self.schedule(now, Event::Cut { connection, side });
-        }
-    }
-
-    pub fn dial(&mut self, end: usize, rail: usize, flow: FlowId) -> usize {
-        let (connection, network) = (self.connections.len(), &self.scenario.network);
-        let slow = network.slow_one_in.is_some_and(|every| connection % every == 3);
-        let rate = if slow { network.flow_rate / 10.0 } else { network.flow_rate };
-        let (sockets, pipes) = Default::default();
-        let mut it = Connection { comm: end / 2, rail, dialer: end % 2, rate, sockets, pipes, blocked: None };
-        it.sockets[end % 2].flow = Some(flow);
-        if let Some(&Some((side, byte, fault))) = self.scenario.faults.get(connection) {
-            it.pipes[side].fault = Some((byte, fault));
-        }
-        self.connections.push(it);
-        if self.now >= self.down_until[rail] && !self.scenario.lost_syns.contains(&connection) {
-            self.schedule(self.now + network.round_trip / 2, Event::Syn { connection });
-        }
-        connection
-    }
-
-    pub fn close(&mut self, connection: usize, side: usize, flush: bool) {
-        let it = &mut self.connections[connection];
-        (it.sockets[side].flow, it.sockets[side].closed) = (None, true);
-        // Unread input turns a close into a reset.
-        if !flush || it.pipes[1 - side].arrived.len > 0 {
-            it.pipes[side].unsent = Stream::default();
-        }
-        it.pipes[side].finishing = true;
-        self.start_transmitting(connection, side);
-    }
-
-    /// Ends a side's stream, after what is already on its way to it.
-    fn cut(&mut self, connection: usize, side: usize) {
-        let it = &self.connections[connection];
-        if it.blocked_until(self.now).is_none() {
-            let at = it.pipes[1 - side].last_arrival.max(self.now + self.scenario.network.round_trip / 2);
-            self.schedule(at, Event::Cut { connection, side });
-        }
-    }
-
-    pub fn start_transmitting(&mut self, connection: usize, side: usize) {
-        if !std::mem::replace(&mut self.connections[connection].pipes[side].transmitting, true) {
-            self.schedule(self.now, Event::Transmit { connection, side });
-        }
-    }
-
-    /// Sends one packet. A flow keeps one packet in the link's queue, so flows share it in turns.
-    fn transmit(&mut self, connection: usize, side: usize) {
-        let (now, network, it) = (self.now, &self.scenario.network, &mut self.connections[connection]);
-        if let Some(until) = it.blocked_until(now) {
-            if until < Time::MAX {
-                self.schedule(until, Event::Transmit { connection, side });
-            }
-            return;
-        }
-        let pipe = &mut it.pipes[side];
-        if pipe.unsent.len == 0 || it.sockets[side].error.is_some() {
-            pipe.transmitting = false;
-            if std::mem::take(&mut pipe.finishing) {
-                self.cut(connection, 1 - side);
-            }
-            return;
-        }
-        if let Some((_, fault)) = pipe.fault.take_if(|(byte, _)| *byte == pipe.sent) {
-            self.strike(connection, side, fault);
-            return self.schedule(now, Event::Transmit { connection, side });
-        }
-        let bytes =
-            pipe.unsent.take(network.packet.min(pipe.fault.map_or(usize::MAX, |(byte, _)| byte - pipe.sent)));
-        (pipe.sent, pipe.in_flight) = (pipe.sent + bytes.len, pipe.in_flight + bytes.len);
-        let time_at = |rate: f64| Duration::from_secs_f64(bytes.len as f64 * 8.0 / rate);
-        let free_at = &mut self.free_at[it.rail][side];
-        *free_at = now.max(*free_at) + time_at(network.rails[it.rail]);
-        let gone = (now + time_at(it.rate)).max(*free_at);
-        pipe.last_arrival = gone + network.round_trip / 2;
-        let arrival = pipe.last_arrival;
-        self.schedule(arrival, Event::Arrive { connection, side, bytes });
-        self.schedule(gone, Event::Transmit { connection, side });
     }
 }

@@ -1,28 +1,16 @@
 //! Random traffic under random faults.
 
-use std::ops::Range;
-use std::panic::catch_unwind;
 use std::time::Duration;
 
 use nccl_net_braid::protocol::{EAGER_MAX, MAX_REQUESTS};
 
-use crate::caller::Message;
-use crate::network::Fault;
-use crate::random::Random;
-use crate::world::{Incident, Scenario, World};
-use crate::{HOUR, MIB, RECEIVER, SENDER, ms, scenario, survive};
+use crate::net::{Cap, Fault};
+use crate::random::{Random, for_each_seed};
+use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, ms, us};
+use crate::workload::{KIB, MIB, Message};
+use crate::world::World;
 
-const DEFAULT_SEEDS: Range<u64> = 0..2000;
-
-fn for_each_seed(check: fn(u64)) {
-    let seeds = std::env::var("BRAID_SEEDS").map_or(DEFAULT_SEEDS, |text| {
-        let (first, end) = text.split_once("..").expect("BRAID_SEEDS takes first..end");
-        first.parse().unwrap()..end.parse().unwrap()
-    });
-    for seed in seeds {
-        assert!(catch_unwind(|| check(seed)).is_ok(), "replay with BRAID_SEEDS={seed}..{}", seed + 1);
-    }
-}
+const SEEDS: u64 = 2000;
 
 fn random_fault(random: &mut Random) -> Fault {
     let stall = Fault::Stall(random.time(ms(400)));
@@ -40,16 +28,21 @@ fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
             [(); 2].map(|()| if random.chance(laziness) { random.time(ms(500)) } else { Duration::ZERO });
         Message { size, room: random.pick(&[size, largest, MIB.max(size)]), pauses }
     };
-    let mut scenario = Scenario { seed, ..scenario((0..count).map(message).collect()) };
+    let mut scenario = Scenario { seed, ..Scenario::stream(&(0..count).map(message).collect::<Vec<_>>()) };
     let rails = random.pick(&[1, 1, 2, 3]);
     scenario.network.rails = (0..rails).map(|_| random.pick(&[1e9, 10e9, 100e9])).collect();
-    scenario.network.flow_rate = random.pick(&[100e6, 1e9, 100e9]);
-    scenario.network.round_trip = Duration::from_micros(random.pick(&[10, 100, 2000, 60_000]));
-    scenario.network.socket_buffer = random.pick(&[16 << 10, 256 << 10, 4 * MIB]);
+    let rate = random.pick(&[100e6, 1e9]);
+    let caps = [Some(Cap::Shaped(rate)), Some(Cap::Queued(rate)), Some(Cap::Policed(rate)), None];
+    scenario.network.cap = random.pick(&caps);
+    scenario.network.buffer = random.pick(&[64 * KIB, MIB]);
+    scenario.network.loss = random.pick(&[0.0, 0.0, 0.005]);
+    scenario.network.round_trip = us(random.pick(&[10, 100, 2000, 60_000]));
+    scenario.network.socket_buffer = random.pick(&[16 * KIB, 256 * KIB, 4 * MIB]);
     scenario.network.slow_one_in = random.pick(&[None, Some(7)]);
-    scenario.window = 1 + random.scaled(MAX_REQUESTS - 1);
+    scenario.workload.comms[0].window = 1 + random.scaled(MAX_REQUESTS - 1);
     scenario.max_flows = random.pick(&[1, 4, 64]);
     (scenario.unruly, scenario.zero_copy) = (random.chance(0.7), random.chance(0.5));
+    scenario.wire_1 = [(); 2].map(|()| random.chance(0.25));
     for dial in 0..random.scaled(24) {
         let side = random.below(2);
         let byte = random.scaled(if side == SENDER { 2 * largest + 1024 } else { 1024 });
@@ -60,7 +53,7 @@ fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
         let incidents = [
             Incident::All(random_fault(random)),
             Incident::Outage { rail: random.below(rails), lasts: random.time(ms(20_000)) },
-            Incident::Pause { side: random.below(2), lasts: random.time(ms(200_000)) },
+            Incident::Pause { rank: random.below(2), lasts: random.time(ms(200_000)) },
         ];
         scenario.incidents.push((random.time(ms(500)), random.pick(&incidents)));
     }
@@ -69,29 +62,29 @@ fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
 
 #[test]
 fn every_byte_arrives_whatever_the_faults() {
-    for_each_seed(|seed| drop(survive(random_scenario(seed, &mut Random(seed)))));
+    for_each_seed(SEEDS, |seed| drop(World::survive(random_scenario(seed, &mut Random(seed)))));
 }
 
 #[test]
 fn an_abort_or_an_exit_ends_the_other_side_and_damages_nothing() {
-    for_each_seed(|seed| {
+    for_each_seed(SEEDS, |seed| {
         let mut random = Random(!seed);
         let mut scenario = random_scenario(seed, &mut random);
         let (side, aborts) = (random.below(2), random.chance(0.7));
-        let incident = if aborts { Incident::Abort { side } } else { Incident::Exit { side } };
+        let incident = if aborts { Incident::Abort { rank: side } } else { Incident::Exit { rank: side } };
         scenario.incidents.push((random.time(ms(200)), incident));
         let world = World::new(scenario).run(HOUR);
-        let [sent, received] = [SENDER, RECEIVER].map(|end| world.ends[end].caller.done_at.len());
-        let survivor = &world.ends[1 - side];
-        let never_met = side == SENDER && survivor.endpoint.posted() == 0;
-        assert!(never_met || (survivor.caller.closed && survivor.endpoint.is_over()), "the survivor hangs");
-        assert!(!aborts || world.ends[side].endpoint.is_over(), "the aborted end lingers");
+        let [sent, received] = [SENDER, RECEIVER].map(|end| world.callers[end].done_at.len());
+        let survivor = world.endpoint(1 - side);
+        let never_met = side == SENDER && survivor.posted() == 0;
+        assert!(never_met || (world.callers[1 - side].closed && survivor.is_over()), "the survivor hangs");
+        assert!(!aborts || world.endpoint(side).is_over(), "the aborted end lingers");
         assert!(!aborts || side == RECEIVER || received >= sent, "a send that was done was lost");
     });
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let run = || survive(random_scenario(5, &mut Random(5))).ends[RECEIVER].caller.done_at.clone();
+    let run = || World::survive(random_scenario(5, &mut Random(5))).callers[RECEIVER].done_at.clone();
     assert_eq!(run(), run());
 }

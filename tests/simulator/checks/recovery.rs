@@ -5,30 +5,28 @@ use std::time::Duration;
 use nccl_net_braid::protocol::frame::Oversize;
 use nccl_net_braid::protocol::{EAGER_MAX, Failure};
 
-use crate::caller::Message;
-use crate::network::Fault;
-use crate::world::{Incident, Scenario, World};
-use crate::{HOUR, MIB, RECEIVER, SENDER, ms, scenario, survive};
-
-const TIMEOUT: Duration = Duration::from_secs(120);
+use crate::net::Fault;
+use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, TIMEOUT, ms};
+use crate::workload::{MIB, Message};
+use crate::world::World;
 
 fn stream_with(incident: Incident) -> Scenario {
-    Scenario { incidents: vec![(ms(100), incident)], ..scenario(vec![Message::of(MIB); 300]) }
+    Scenario { incidents: vec![(ms(100), incident)], ..Scenario::stream(&[Message::of(MIB); 300]) }
 }
 
 fn longest_gap(world: &World) -> Duration {
-    world.ends[RECEIVER].caller.done_at.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
+    world.callers[RECEIVER].done_at.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
 }
 
 fn failure(world: &World, side: usize) -> (Failure, Duration) {
-    world.ends[side].caller.failure.expect("it should have failed")
+    world.callers[side].failure.expect("it should have failed")
 }
 
 #[test]
 fn any_fault_at_any_byte_of_any_frame_is_survived() {
     // Handshake, empty and eager messages, credit, a large message's header, probes and farewell.
     let late = Message { pauses: [Duration::ZERO, ms(5)], ..Message::of(EAGER_MAX + 1) };
-    let script = vec![Message::of(0), Message::of(40), late, Message::of(8)];
+    let script = [Message::of(0), Message::of(40), late, Message::of(8)];
     let tail = EAGER_MAX + 200..EAGER_MAX + 600;
     for fault in [Fault::Reset, Fault::HalfReset, Fault::Silence, Fault::Stall(ms(200)), Fault::Slow] {
         for (side, byte) in (0..500)
@@ -36,9 +34,11 @@ fn any_fault_at_any_byte_of_any_frame_is_survived() {
             .map(|byte| (SENDER, byte))
             .chain((0..400).map(|byte| (RECEIVER, byte)))
         {
-            let world =
-                survive(Scenario { faults: vec![Some((side, byte, fault))], ..scenario(script.clone()) });
-            let finished = *world.ends[RECEIVER].caller.done_at.last().unwrap();
+            let world = World::survive(Scenario {
+                faults: vec![Some((side, byte, fault))],
+                ..Scenario::stream(&script)
+            });
+            let finished = *world.callers[RECEIVER].done_at.last().unwrap();
             assert!(finished < ms(250), "{fault:?} at byte {byte} of side {side} took {finished:?}");
         }
     }
@@ -46,32 +46,40 @@ fn any_fault_at_any_byte_of_any_frame_is_survived() {
 
 #[test]
 fn losing_every_flow_costs_milliseconds() {
-    assert!(longest_gap(&survive(stream_with(Incident::All(Fault::Reset)))) < ms(5));
-    assert!(longest_gap(&survive(stream_with(Incident::All(Fault::Silence)))) < ms(100));
+    assert!(longest_gap(&World::survive(stream_with(Incident::All(Fault::Reset)))) < ms(5));
+    assert!(longest_gap(&World::survive(stream_with(Incident::All(Fault::Silence)))) < ms(100));
 }
 
 #[test]
 fn a_lone_flow_that_turns_slow_is_replaced() {
     for max_flows in [1, 64] {
         let incidents = vec![(ms(8000), Incident::All(Fault::Slow))];
-        let world = survive(Scenario { incidents, max_flows, ..scenario(vec![Message::of(MIB); 12_000]) });
-        let finished = *world.ends[RECEIVER].caller.done_at.last().unwrap();
+        let world = World::survive(Scenario {
+            incidents,
+            max_flows,
+            ..Scenario::stream(&vec![Message::of(MIB); 12_000])
+        });
+        let finished = *world.callers[RECEIVER].done_at.last().unwrap();
         assert!(finished < ms(10_500), "{finished:?}, against 10.07 s at full speed");
     }
 }
 
 #[test]
 fn lost_syns_do_not_wait_for_the_kernel() {
-    let world = survive(Scenario { lost_syns: vec![0, 1, 2], ..scenario(vec![Message::of(8)]) });
-    assert!(world.ends[RECEIVER].caller.done_at[0] < ms(100));
+    let world = World::survive(Scenario { lost_syns: vec![0, 1, 2], ..Scenario::stream(&[Message::of(8)]) });
+    assert!(world.callers[RECEIVER].done_at[0] < ms(100));
 }
 
 #[test]
 fn an_outage_shorter_than_the_timeout_is_ridden_out() {
     let lasts = TIMEOUT - ms(2000);
-    let world = survive(stream_with(Incident::Outage { rail: 0, lasts }));
+    let world = World::survive(stream_with(Incident::Outage { rail: 0, lasts }));
     assert!(longest_gap(&world) < lasts + ms(500));
-    assert!(world.connections.len() < 1000, "{} dials do not look like backing off", world.connections.len());
+    assert!(
+        world.kernel.connections.len() < 1000,
+        "{} dials do not look like backing off",
+        world.kernel.connections.len()
+    );
 }
 
 #[test]
@@ -89,9 +97,9 @@ fn an_outage_longer_than_the_timeout_fails_both_sides() {
 #[test]
 fn connecting_times_out_too_unless_the_timeout_is_off() {
     let incidents = vec![(Duration::ZERO, Incident::Outage { rail: 0, lasts: 2 * TIMEOUT })];
-    let scenario = Scenario { incidents, ..scenario(vec![Message::of(8)]) };
+    let scenario = Scenario { incidents, ..Scenario::stream(&[Message::of(8)]) };
     assert!(matches!(failure(&World::new(scenario.clone()).run(HOUR), SENDER).0, Failure::Unreachable(_)));
-    survive(Scenario { timeout: None, ..scenario });
+    World::survive(Scenario { timeout: None, ..scenario });
 }
 
 #[test]
@@ -99,16 +107,17 @@ fn a_peer_that_is_late_or_paused_for_hours_is_no_error() {
     for side in [SENDER, RECEIVER] {
         let mut script = vec![Message::of(MIB); 8];
         script[6].pauses[side] = 3 * HOUR;
-        assert_eq!(survive(scenario(script)).connections.len(), 1);
-        let world = survive(stream_with(Incident::Pause { side, lasts: 3 * HOUR }));
-        assert_eq!(world.ends[SENDER].endpoint.tally(world.now).replacements, 0);
+        assert_eq!(World::survive(Scenario::stream(&script)).kernel.connections.len(), 1);
+        let world = World::survive(stream_with(Incident::Pause { rank: side, lasts: 3 * HOUR }));
+        assert_eq!(world.endpoint(SENDER).tally(world.now()).replacements, 0);
     }
 }
 
 #[test]
 fn an_exit_is_reported_within_a_second() {
     for side in [SENDER, RECEIVER] {
-        let (cause, at) = failure(&World::new(stream_with(Incident::Exit { side })).run(HOUR), 1 - side);
+        let (cause, at) =
+            failure(&World::new(stream_with(Incident::Exit { rank: side })).run(HOUR), 1 - side);
         assert!(cause == Failure::PeerGone && at < ms(100 + 1000), "{cause:?} at {at:?}");
     }
 }
@@ -117,9 +126,9 @@ fn an_exit_is_reported_within_a_second() {
 fn a_send_larger_than_its_receive_fails_both_sides_with_both_sizes() {
     for (size, room, late) in [(9, 8, 0), (9, 8, 5), (MIB, 8, 0), (MIB + 1, MIB, 0)] {
         let oversized = Message { size, room, pauses: [Duration::ZERO, ms(late)] };
-        let world = World::new(scenario(vec![Message::of(8), oversized, Message::of(MIB)])).run(HOUR);
+        let world = World::new(Scenario::stream(&[Message::of(8), oversized, Message::of(MIB)])).run(HOUR);
         let expected = Failure::Oversize(Oversize { sent: size as u32, room: room as u32 });
         assert_eq!([SENDER, RECEIVER].map(|side| failure(&world, side).0), [expected; 2]);
-        assert_eq!(world.ends[RECEIVER].caller.done_at.len(), 1);
+        assert_eq!(world.callers[RECEIVER].done_at.len(), 1);
     }
 }

@@ -1,16 +1,15 @@
 //! What a receiver makes of a chunk whose sender has aborted, frame by frame.
 
 use nccl_net_braid::protocol::frame::{Chunk, Frame, HEADER_BYTES};
-use nccl_net_braid::protocol::{Endpoint, Failure, FlowId, Time};
+use nccl_net_braid::protocol::{Endpoint, Failure, FlowId, Role, Time};
 
-use crate::driver::End;
-use crate::memory::{Buffer, byte};
-use crate::{RECEIVER, scenario};
+use crate::driver::setup;
+use crate::memory::{Buffer, contents};
 
 const HALF: u32 = 64 << 10;
 
 fn receiver() -> (Endpoint<Buffer>, [FlowId; 2]) {
-    let mut endpoint = End::new(RECEIVER, &scenario(Vec::new())).endpoint;
+    let mut endpoint = Endpoint::new(&setup(Role::Receiver, [1; _], 1, 2, None), Time::ZERO);
     let flows = [(); 2].map(|()| endpoint.handle_accepted(0, 0, Time::ZERO).unwrap());
     endpoint.post(Buffer::new(0, 2 * HALF as usize, 2 * HALF as usize), Time::ZERO);
     (endpoint, flows)
@@ -29,7 +28,7 @@ fn feed(endpoint: &mut Endpoint<Buffer>, flow: FlowId, mut bytes: &[u8]) {
 fn half(index: u32, intact: bool) -> Vec<u8> {
     let offset = index * HALF;
     let chunk = Chunk { message: 0, total: 2 * HALF, offset, len: HALF, ring_at: 0, wants_ack: true };
-    let payload = (offset..offset + HALF).map(|at| byte(0, at as usize));
+    let payload = contents(0, offset as usize..(offset + HALF) as usize).flatten().copied();
     Frame::Data(chunk).encode().into_iter().chain(payload).chain(Frame::Seal { intact }.encode()).collect()
 }
 

@@ -1,0 +1,19 @@
+//! Hosts that speak TCP through a switch. Nothing here knows what the connections carry.
+
+mod connection;
+mod cubic;
+mod kernel;
+mod network;
+mod nic;
+mod packet;
+mod queue;
+mod ranges;
+mod receiver;
+mod round_trip;
+mod sender;
+mod switch;
+
+pub use connection::Fault;
+pub use kernel::{Dial, Kernel};
+pub use network::{Cap, Network, SocketOptions};
+pub use switch::Change;
