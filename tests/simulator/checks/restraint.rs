@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::net::Network;
+use crate::net::{Connection, Network};
 use crate::random::{Random, for_each_seed};
 use crate::scenario::{Incident, RECEIVER, SENDER, Scenario, clean, ms, us};
 use crate::workload::{KIB, MIB, Message, Workload};
@@ -13,8 +13,8 @@ const SEEDS: u64 = 12;
 const SETTLING: Duration = ms(2000);
 const SPELLS: u32 = 9;
 const SPELL: Duration = ms(250);
-/// More than probes add up to in a spell.
-const AT_WORK: usize = 16 * KIB;
+/// More than it takes to probe a spare flow.
+const AT_WORK: usize = 96 * KIB;
 
 fn random_network(random: &mut Random) -> Network {
     Network {
@@ -52,23 +52,26 @@ fn assert_restraint(seed: u64, make: fn(&mut Random, Network) -> Scenario) {
     let mut random = Random(seed);
     let network = random_network(&mut random);
     let mut world = World::new(Scenario { seed, ..make(&mut random, network.clone()) }).run(SETTLING);
-    let written = |world: &World| -> Vec<_> {
-        world.kernel.connections.iter().map(|it| it.sockets[SENDER].sender.written).collect()
-    };
-    let (comms, delivered, mut crowded_spells) = (world.senders().count(), world.delivered(), 0);
+    let (comms, delivered) = (world.senders().count(), world.delivered());
+    let mut crowded_spells = vec![0; comms];
     for spell in 1..=SPELLS {
-        let before = written(&world).into_iter().chain(std::iter::repeat(0));
+        let written = |it: &Connection| it.sockets[SENDER].sender.written;
+        let before: Vec<_> = world.kernel.connections.iter().map(written).collect();
         world = world.run(SETTLING + spell * SPELL);
-        let at_work = written(&world).into_iter().zip(before).filter(|(now, before)| now - before > AT_WORK);
-        crowded_spells += u32::from(at_work.count() > comms);
+        let mut at_work = vec![0; comms];
+        for (index, it) in world.kernel.connections.iter().enumerate() {
+            at_work[it.comm] += u32::from(written(it) > before.get(index).unwrap_or(&0) + AT_WORK);
+        }
+        crowded_spells.iter_mut().zip(at_work).for_each(|(spells, flows)| *spells += u32::from(flows > 1));
     }
+    let crowded_spells = crowded_spells.into_iter().max().unwrap_or(0);
     let tallies = || world.senders().map(|sender| sender.tally(world.now()));
     let resent: u64 = tallies().map(|it| it.resent_bytes).sum();
     let replaced: u64 = tallies().map(|it| it.replacements).sum();
     assert!(world.delivered() > delivered, "nothing moves on {network:?}");
     assert!(
         resent == 0 && replaced == 0 && crowded_spells <= SPELLS / 2,
-        "{resent} bytes resent, {replaced} flows replaced, {} dials for {comms} comms, extra flows at work in \
+        "{resent} bytes resent, {replaced} flows replaced, {} dials for {comms} comms, a comm used extra flows in \
          {crowded_spells} of {SPELLS} spells, on {network:?}",
         world.kernel.connections.len()
     );

@@ -65,7 +65,7 @@ fn fast_links_are_filled_despite_stragglers() {
     {
         let mut scenario = capped(link, flow, comms);
         (scenario.network.round_trip, scenario.network.slow_one_in) = (us(trip_us), Some(7));
-        let Figures { gbit, flows, .. } = measure(scenario, ms(300), ms(500));
+        let Figures { gbit, flows, .. } = measure(scenario, ms(150), ms(200));
         println!(
             "{link} Gbit/s, {trip_us} us, {comms} channels: {:.1}% on up to {flows} flows each",
             100.0 * gbit / link

@@ -13,7 +13,7 @@ mod round_trip;
 mod sender;
 mod switch;
 
-pub use connection::Fault;
+pub use connection::{Connection, Fault};
 pub use kernel::{Dial, Kernel};
 pub use network::{Cap, Network, SocketOptions};
 pub use switch::Change;
