@@ -33,7 +33,7 @@ fn emit(level: c_int, subsystems: c_ulong, text: &str) {
     let line = format!("NET/Braid : {text}").replace(char::is_control, "?");
     let logger = lock(&LOGGER);
     if let (Some(logger), Ok(line)) = (*logger, CString::new(line)) {
-        // SAFETY: `set_logger`'s caller vouches for the function, and the format takes one string.
+        // SAFETY: `set_logger`'s caller guarantees the function, and the format takes one string.
         unsafe { logger(level, subsystems, c"braid".as_ptr(), 0, c"%s".as_ptr(), line.as_ptr()) };
     }
 }

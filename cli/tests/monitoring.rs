@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use braid_testkit::process::Process;
@@ -24,10 +25,14 @@ struct Job {
 
 impl Job {
     fn start(variables: &[(&str, &str)]) -> Self {
+        Self::on(&plugin_library(), variables)
+    }
+
+    fn on(library: &Path, variables: &[(&str, &str)]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let script = r#"exec "$0" perf all_reduce -b 256K -e 256K -n 1000000 --plugin "$1" 2> "$2""#;
         let mut perf = command("sh", "-c");
-        perf.args([script, common::BRAID]).arg(plugin_library()).arg(log.path());
+        perf.args([script, common::BRAID]).arg(library).arg(log.path());
         let mut launcher = start(perf.env("NCCL_SOCKET_IFNAME", "lo").envs(variables.to_vec()));
         Self { pids: launcher.rank_pids(), _launcher: launcher, log }
     }
@@ -108,6 +113,42 @@ fn request(address: &str, line: &str) -> String {
     response
 }
 
+/// Checks what `braid top --flows` shows of a job.
+#[track_caller]
+fn assert_all_peers_move(view: &str) {
+    assert!(view.starts_with("2 process(es)") && view.contains("  flow "), "{view}");
+    let rows = view.lines().filter(|line| line.contains("127.0.0.1:"));
+    let rates: Vec<f64> = rows.map(|row| row.split_whitespace().nth(8).unwrap().parse().unwrap()).collect();
+    assert!(rates.len() == 4 && rates.iter().all(|&rate| rate > 0.0), "{view}");
+}
+
+#[test]
+#[ignore = "needs the last release, which .ci/compatibility builds"]
+fn this_build_and_the_last_release_read_each_other_s_counters() {
+    let released = std::env::var_os("BRAID_RELEASED").map(PathBuf::from);
+    let Some(released) = needs("the last release's folder in BRAID_RELEASED", released) else { return };
+    let old_braid = released.join("braid");
+    let (old, new) = (old_braid.to_str().unwrap(), common::BRAID);
+    for (reader, library) in [(old, plugin_library()), (new, released.join("libnccl_net_braid.so"))] {
+        let job = Job::on(&library, &[]);
+        let ask =
+            |program, words| run(&mut command(program, &format!("{words} {}", job.selection()))).passed().out;
+        for name in ["peer_bytes_total", "peer_messages_total", "peer_comms", "peer_flows"] {
+            wait_until(&format!("{reader} shows {name} for both ranks, each way"), || {
+                let values = values(&ask(reader, "metrics"), &format!("braid_{name}{{"));
+                values.len() == 4 && values.iter().all(|&value| value > 0.0)
+            });
+        }
+        assert_all_peers_move(&ask(reader, "top --flows"));
+        // Counters are published once a second, so two readings soon see the same ones.
+        wait_until("this build gives every counter that the release gives", || {
+            let [by_old, by_new] = [old, new].map(|program| ask(program, "metrics"));
+            let mut counters = by_old.lines().filter(|line| line.contains("_total{")).peekable();
+            counters.peek().is_some() && counters.all(|line| by_new.lines().any(|other| other == line))
+        });
+    }
+}
+
 #[test]
 fn a_running_job_is_seen_and_a_stopped_rank_is_blamed() {
     let job = Job::start(&[]);
@@ -115,11 +156,7 @@ fn a_running_job_is_seen_and_a_stopped_rank_is_blamed() {
     // Two channels, each way.
     assert_eq!(job.sum("braid_peer_comms"), 4.0);
     let top = |flags: &str| run(&mut braid(&format!("top {} {flags}", job.selection()))).passed().out;
-    let view = top("--flows");
-    assert!(view.starts_with("2 process(es)") && view.contains("  flow "), "{view}");
-    let rows = view.lines().filter(|line| line.contains("127.0.0.1:"));
-    let rates: Vec<f64> = rows.map(|row| row.split_whitespace().nth(8).unwrap().parse().unwrap()).collect();
-    assert!(rates.len() == 4 && rates.iter().all(|&rate| rate > 0.0), "{view}");
+    assert_all_peers_move(&top("--flows"));
 
     signal(job.pids[1], Signal::SIGSTOP);
     wait_until("the stall shows", || job.sum("braid_peer_stalled_seconds") >= 2.0);

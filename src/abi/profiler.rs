@@ -31,7 +31,7 @@ pub(super) unsafe fn start(parent: *mut c_void, role: Role, fd: RawFd, length: u
     (details.socket.fd, details.socket.receiving, details.socket.length) =
         (fd, (role == Role::Receiver).into(), length);
     let mut event = null_mut();
-    // SAFETY: `set`'s caller vouches for the function, and ours for `parent`.
+    // SAFETY: `set`'s caller guarantees the function, and ours `parent`.
     unsafe {
         profiler(&raw mut event, NET_PROFILE_START, parent, NET_PROFILE_SOCKET_ID, (&raw mut details).cast())
     };
@@ -45,7 +45,7 @@ pub(super) unsafe fn stop(event: usize) {
         && let Some(profiler) = { *lock(&PROFILER) }
     {
         let mut event = std::ptr::with_exposed_provenance_mut(event);
-        // SAFETY: `set`'s caller vouches for the function, and ours for `event`.
+        // SAFETY: `set`'s caller guarantees the function, and ours `event`.
         unsafe { profiler(&raw mut event, NET_PROFILE_STOP, null_mut(), NET_PROFILE_SOCKET_ID, null_mut()) };
     }
 }

@@ -9,7 +9,7 @@ use crossbeam_utils::Backoff;
 use super::context::Context;
 use super::directory::Pairing;
 use crate::error::{Class, Error, Result};
-use crate::io::event_loop::EventLoop;
+use crate::io::event_loop::{DRAIN_POLL, EventLoop};
 use crate::protocol::{Failure, MAX_REQUESTS, Region, Role, Time};
 use crate::sync::lock;
 use crate::sys::buffer::Buffer;
@@ -125,7 +125,8 @@ impl Comm {
             if !(was_pending && connection.holds_buffers()) {
                 return;
             }
-            backoff.snooze();
+            // Only a NIC's queue holds pages for longer than a thread's transfer takes.
+            if backoff.is_completed() { std::thread::sleep(DRAIN_POLL) } else { backoff.snooze() }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::directory::Pairing;
 use super::monitor;
@@ -11,6 +12,10 @@ use crate::log;
 use crate::protocol::Role;
 use crate::stats::Counters;
 use crate::sync::lock;
+
+/// How long `finalize` waits for peers to confirm the last messages, since the process may end
+/// right after it. Only a peer that is paused or cut off takes more than a round trip.
+pub(super) const FINALIZE_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Ledger {
@@ -53,6 +58,9 @@ impl Context {
         // Without `finalize`, the last close is the nearest thing to a communicator's end.
         if ledger.open == 0 && self.communicator.is_none() {
             self.summarize(&std::mem::take(&mut *ledger));
+            drop(ledger);
+            let is_sender = |it: &Pairing| it.terms.context == self.id && it.connection.role == Role::Sender;
+            self.runtime.wait_until_settled(is_sender, FINALIZE_PATIENCE);
         }
     }
 

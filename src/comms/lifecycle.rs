@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::context::Context;
+use super::context::{Context, FINALIZE_PATIENCE};
 use super::devices::devices;
 use super::runtime::Runtime;
 use crate::config::{self, Loaded};
@@ -18,9 +18,6 @@ use crate::sync::{lock, try_lock};
 use crate::sys::descriptor;
 use crate::{VERSION, log};
 
-/// How long `finalize` waits for peers to confirm the last messages, since the process may end
-/// right after it. Only a peer that is paused or cut off takes more than a round trip.
-const FINALIZE_PATIENCE: Duration = Duration::from_secs(1);
 /// The last chance for those messages: enough to replace a flow several times over.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -76,13 +73,13 @@ pub(crate) fn finalize(context: &Context) -> Result<()> {
         return Ok(());
     }
     context.end();
-    context.runtime.wait_until_settled(Some(context.id), FINALIZE_PATIENCE);
+    context.runtime.wait_until_settled(|pairing| pairing.terms.context == context.id, FINALIZE_PATIENCE);
     let mut plugin = plugin();
     plugin.contexts = plugin.contexts.checked_sub(1).ok_or(Class::Usage.error("finalize without init"))?;
     if plugin.contexts == 0 {
         log::silence();
         // Otherwise the background thread stays, and goes on delivering.
-        if let Some((_, background)) = plugin.running.take_if(|(runtime, _)| runtime.is_settled(None)) {
+        if let Some((_, background)) = plugin.running.take_if(|(runtime, _)| runtime.is_settled(|_| true)) {
             background.stop();
         }
     }
@@ -98,7 +95,7 @@ pub(crate) fn at_exit() {
     log::silence();
     let runtime = try_lock(&PLUGIN).and_then(|plugin| Some(plugin.running.as_ref()?.0.clone()));
     if let Some(runtime) = runtime {
-        runtime.wait_until_settled(None, EXIT_PATIENCE);
+        runtime.wait_until_settled(|_| true, EXIT_PATIENCE);
     }
 }
 

@@ -53,16 +53,15 @@ impl Runtime {
         self.generation != descriptor::generation()
     }
 
-    /// Whether no peer of a context, or of any, could lose anything if the process ended now.
-    pub fn is_settled(&self, context: Option<u64>) -> bool {
-        let concerned = |pairing: &&Arc<Pairing>| context.is_none_or(|id| id == pairing.terms.context);
+    /// Whether no peer of the `concerned` comms could lose anything if the process ended now.
+    pub fn is_settled(&self, concerned: impl Fn(&Pairing) -> bool) -> bool {
         let owes = |pairing: &Arc<Pairing>| pairing.connection.inspect(Endpoint::owes_peer) == Some(true);
-        !self.directory.pairings().iter().filter(concerned).any(owes)
+        !self.directory.pairings().iter().filter(|pairing| concerned(pairing)).any(owes)
     }
 
-    pub fn wait_until_settled(&self, context: Option<u64>, patience: Duration) {
+    pub fn wait_until_settled(&self, concerned: impl Fn(&Pairing) -> bool, patience: Duration) {
         let deadline = clock::now() + patience;
-        while !self.is_settled(context) && clock::now() < deadline {
+        while !self.is_settled(&concerned) && clock::now() < deadline {
             std::thread::sleep(SETTLE_POLL);
         }
     }

@@ -1,6 +1,6 @@
 //! Variables that job scripts set for Fast Socket or for NCCL's own Socket transport.
 
-use super::Apply;
+use super::settings::Apply;
 use super::values::{self, MAX_CPU};
 
 #[derive(Debug)]

@@ -1,55 +1,20 @@
 //! Braid's settings. One table feeds parsing, the log, `braid check` and `docs/settings.md`.
 
 mod inherited;
+mod settings;
 mod values;
 
-use std::ops::RangeInclusive;
-use std::time::Duration;
-
 pub use inherited::{INHERITED, Inherited};
+pub use settings::{Io, Settings, ZeroCopy};
 pub use values::cpu_list;
 
 use crate::protocol::MAX_FLOWS;
+use settings::Apply;
 
 /// The prefix of Braid's own variables.
 pub const PREFIX: &str = "NCCL_BRAID_";
 /// More workers than this cannot be kept busy by the flows of one comm.
 const MAX_WORKERS: usize = MAX_FLOWS;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Io {
-    Auto,
-    Uring,
-    Epoll,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ZeroCopy {
-    Auto,
-    On,
-    Off,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Settings {
-    pub enable: bool,
-    pub timeout: Option<Duration>,
-    pub port_range: Option<RangeInclusive<u16>>,
-    pub max_flows: usize,
-    /// `None` leaves the count, and when to use them, to Braid.
-    pub workers: Option<usize>,
-    pub cpus: Option<Vec<usize>>,
-    /// Workers stay off the CPUs below this one.
-    pub first_cpu: usize,
-    pub placement: bool,
-    pub io: Io,
-    pub zero_copy: ZeroCopy,
-    pub zero_copy_min: usize,
-    pub stats: bool,
-}
-
-/// Stores a value, or returns `None` and changes nothing if it is not acceptable.
-type Apply = fn(&mut Settings, &str) -> Option<()>;
 
 #[derive(Debug)]
 pub struct Setting {
@@ -121,7 +86,7 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_IO",
         default: "auto",
         accepts: "auto, uring or epoll",
-        purpose: "The I/O driver. auto times both at start-up. Where io_uring is denied, epoll is used.",
+        purpose: "The I/O driver. auto is epoll, which is also used where io_uring is denied.",
         apply: |to, text| {
             let choices =
                 [("auto", Io::Auto), ("uring", Io::Uring), ("io_uring", Io::Uring), ("epoll", Io::Epoll)];
@@ -132,8 +97,8 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_ZEROCOPY",
         default: "auto",
         accepts: "auto, on or off",
-        purpose: "Sends large messages without copying them. Where the kernel copies anyway or cannot pin the \
-                  memory, auto lends the pages through a pipe, and failing that copies them.",
+        purpose: "Sends large messages without copying them. auto decides for each flow, and copies where the \
+                  round trip is over 1 ms, or the kernel copies anyway or cannot pin the memory.",
         apply: |to, text| {
             values::or_word(text, "auto", values::switch).map(|on| {
                 to.zero_copy = on.map_or(ZeroCopy::Auto, |on| if on { ZeroCopy::On } else { ZeroCopy::Off });
@@ -236,6 +201,8 @@ pub fn variable(name: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     fn load(pairs: &[(&str, &str)]) -> Loaded {

@@ -1,7 +1,7 @@
 //! How many workers the process can afford, and where each should run.
 
 use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getppid};
 
 use crate::config::{Settings, cpu_list};
 
@@ -14,6 +14,10 @@ const FEWEST_WORKERS: usize = 2;
 const MOST_WORKERS: usize = 8;
 /// A worker is confined to its own CPUs only if they leave room to dodge other ranks' threads.
 const ROOMY_SHARE: usize = 4;
+
+/// How torchrun, Open MPI, MPICH and Slurm give the number of ranks on a host.
+const LOCAL_RANKS: [&str; 4] =
+    ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"];
 
 /// Where one worker runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +33,38 @@ pub fn allowance() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// This rank's part of the [`allowance`], which it may share with the host's other ranks.
+#[doc(hidden)]
+pub fn rank_allowance() -> usize {
+    let ranks = local_ranks(|name| std::env::var(name).ok()).unwrap_or_else(gpus);
+    let [own, launcher] = [Pid::from_raw(0), getppid()].map(|process| allowed_cpus(process).len());
+    share_among(ranks, allowance(), own, launcher)
+}
+
+fn local_ranks(variable: impl Fn(&str) -> Option<String>) -> Option<usize> {
+    // Slurm writes `8(x4)` for eight ranks on each of four hosts.
+    let count = |text: String| text.trim().split(['(', ',']).next()?.parse().ok();
+    LOCAL_RANKS.into_iter().find_map(|name| variable(name).and_then(count))
+}
+
+/// Where no launcher says otherwise, each GPU has a rank.
+fn gpus() -> usize {
+    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|index| index.parse::<u32>().is_ok());
+    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).count()
+}
+
+/// Ranks share a quota, or else their launcher's CPUs, of which each may be bound to a part already.
+fn share_among(ranks: usize, allowance: usize, own_cpus: usize, launcher_cpus: usize) -> usize {
+    let shared = if allowance < own_cpus { allowance } else { launcher_cpus.max(own_cpus) };
+    allowance.min(shared / ranks.max(1)).max(1)
+}
+
+fn allowed_cpus(process: Pid) -> Vec<usize> {
+    let mask = sched_getaffinity(process).unwrap_or_default();
+    (0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true)).collect()
+}
+
 pub fn pool_size(settings: &Settings, allowance: usize) -> usize {
     let affordable = allowance.saturating_sub(RESERVED_CPUS) / CPUS_PER_WORKER;
     let automatic = settings.cpus.as_ref().map_or(affordable, Vec::len).min(MOST_WORKERS);
@@ -37,14 +73,12 @@ pub fn pool_size(settings: &Settings, allowance: usize) -> usize {
 
 /// Seats the pool on the NUMA nodes of the NICs.
 pub fn seats(settings: &Settings, nodes: &[usize]) -> Vec<Seat> {
-    let mask = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-    let allowed = (0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true));
     let node_cpus = |&node: &usize| {
         let list = std::fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).ok()?;
         Some((node, cpu_list(list.trim())?))
     };
     let nodes: Vec<_> = nodes.iter().filter_map(node_cpus).collect();
-    arrange(settings, pool_size(settings, allowance()), allowed.collect(), &nodes)
+    arrange(settings, pool_size(settings, rank_allowance()), allowed_cpus(Pid::from_raw(0)), &nodes)
 }
 
 fn arrange(
@@ -90,6 +124,28 @@ mod tests {
         let sizes = [1, 2, 5, 6, 16, 96].map(|cpus| pool_size(&Settings::default(), cpus));
         assert_eq!(sizes, [0, 0, 0, 2, 7, 8]);
         assert_eq!(pool_size(&Settings { workers: Some(4), ..Settings::default() }, 2), 4);
+    }
+
+    #[test]
+    fn the_ranks_of_a_host_share_its_cpus() {
+        let workers = |allowance, own, launcher| {
+            8 * pool_size(&Settings::default(), share_among(8, allowance, own, launcher))
+        };
+        // Unbound, bound to one of two sockets, and bound to CPUs of their own.
+        assert_eq!([workers(96, 96, 96), workers(48, 48, 96), workers(12, 12, 96)], [40; 3]);
+        // Under a quota of 48 CPUs, and of 32.
+        assert_eq!([workers(48, 96, 96), workers(32, 96, 96)], [16, 0]);
+        assert_eq!([0, 1].map(|ranks| share_among(ranks, 16, 16, 0)), [16, 16]);
+    }
+
+    #[test]
+    fn each_launcher_gives_the_number_of_local_ranks() {
+        let ranks = |name: &str, text: &str| local_ranks(|asked| (asked == name).then(|| text.into()));
+        assert_eq!(LOCAL_RANKS.map(|name| ranks(name, " 8")), [Some(8); 4]);
+        assert_eq!(
+            ["8(x4)", "8,7", "many"].map(|text| ranks(LOCAL_RANKS[3], text)),
+            [Some(8), Some(8), None]
+        );
     }
 
     #[test]

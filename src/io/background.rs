@@ -54,6 +54,9 @@ impl Background {
         self.reactor.workers.stop();
         let mut loops = Vec::new();
         self.reactor.minded_loops(&mut loops);
+        loops.extend(self.reactor.workers.loops().cloned());
+        // A last turn may hand a flow to another loop, so all take theirs before any is cleared.
+        loops.iter().for_each(|event_loop| event_loop.flush());
         loops.iter().for_each(|event_loop| event_loop.clear());
     }
 }

@@ -18,7 +18,8 @@ use crate::host::nic;
 use crate::host::route::Route;
 use crate::protocol::handle::Handle;
 use crate::protocol::{
-    Action, EAGER_MAX, Endpoint, Failure, FlowId, FlowReport, Host, Loss, Options, Region, Role, Setup, Time,
+    Action, EAGER_MAX, Endpoint, Failure, FlowId, FlowReport, Host, LONG_PATH, Loss, Options, Region, Role,
+    Setup, Time,
 };
 use crate::sync::lock;
 use crate::sys::buffer::Buffer;
@@ -30,9 +31,6 @@ use crate::sys::zerocopy::ZeroCopySends;
 /// A comm returns from the workers after this many small messages in a row, which is more than a
 /// training step has between its large ones.
 const SMALL_STREAK: u32 = 256;
-/// From this round trip on, a stray loss costs CUBIC seconds, and BBR is used instead. On shorter
-/// paths BBR overflows shared queues, and no queue in a data centre is this long.
-const LONG_PATH: Duration = Duration::from_millis(10);
 
 /// What a connection needs of its process.
 pub(crate) trait Process: Send + Sync {
@@ -69,6 +67,8 @@ pub(super) struct Flow {
     pub socket: Arc<Socket>,
     pub interest: Interest,
     pub zero_copy: ZeroCopySends,
+    /// Since when its next message has had no receive.
+    pub parked_at: Option<Time>,
     /// Whether a zero-copy send was ever planned on it.
     pub lends: bool,
 }
@@ -97,7 +97,6 @@ pub(super) struct State {
     armed: Option<Time>,
     on_workers: bool,
     small_streak: u32,
-    shortest_trip: Duration,
     /// What it has added to the process's count of spare flows.
     spare_flows: usize,
 }
@@ -180,7 +179,6 @@ impl Connection {
             armed: None,
             on_workers: false,
             small_streak: 0,
-            shortest_trip: Duration::MAX,
             spare_flows: 0,
         };
         let connection = Arc::new_cyclic(|this| Self {
@@ -289,16 +287,19 @@ impl Connection {
         }
     }
 
+    /// A flow on a long path turns to BBR at its first loss. On shorter paths BBR overflows shared
+    /// queues, and with no loss its pacing only delays a message.
     fn choose_congestion_control(&self, state: &mut State) {
-        for entry in state.entries.iter_mut().flatten().filter(|_| self.role == Role::Sender) {
-            if let Some(trip) =
-                (!entry.has_congestion_control).then(|| entry.socket.min_round_trip()).flatten()
-            {
-                (entry.has_congestion_control, state.shortest_trip) = (true, state.shortest_trip.min(trip));
-                if state.shortest_trip >= LONG_PATH {
+        let undecided = state.entries.iter_mut().flatten().filter(|entry| !entry.has_congestion_control);
+        for entry in undecided.filter(|_| self.role == Role::Sender) {
+            entry.has_congestion_control = match entry.socket.min_round_trip() {
+                Some(trip) if trip < LONG_PATH => true,
+                Some(_) if entry.socket.has_retransmitted() => {
                     entry.socket.prefer_bbr();
+                    true
                 }
-            }
+                _ => false,
+            };
         }
     }
 
@@ -347,7 +348,15 @@ impl Connection {
         let owner = self.assign(state.on_workers, &state.home, rail, &socket);
         let Some((owner, connection)) = owner.zip(self.this.upgrade()) else { return };
         let (interest, zero_copy) = Default::default();
-        let flow = Flow { connection, id, socket: socket.clone(), interest, zero_copy, lends: false };
+        let flow = Flow {
+            connection,
+            id,
+            socket: socket.clone(),
+            interest,
+            zero_copy,
+            parked_at: None,
+            lends: false,
+        };
         owner.send(Message::Adopt(Box::new(flow)));
         state.entries.resize_with(state.entries.len().max(id.slot() + 1), || None);
         state.entries[id.slot()] = Some(Entry {
@@ -486,6 +495,10 @@ impl Host for Machine<'_> {
 
     fn min_round_trip(&self, flow: FlowId) -> Option<Duration> {
         socket_of(self.entries, flow)?.min_round_trip()
+    }
+
+    fn round_trip(&self, flow: FlowId) -> Option<Duration> {
+        socket_of(self.entries, flow).map(|socket| socket.round_trip())
     }
 
     fn interface_bytes(&self) -> Option<u64> {

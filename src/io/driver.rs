@@ -13,7 +13,7 @@ use crate::sys::uring::Uring;
 pub enum Kind {
     Epoll,
     Uring,
-    /// io_uring for groups, and a system call for a lone transfer, which has nothing to share.
+    /// Never chosen, and the same as `Uring`.
     UringForGroups,
 }
 
@@ -28,25 +28,21 @@ impl Kind {
     /// The driver for a setting. The error says why io_uring, if asked for, cannot be had.
     pub fn choose(io: Io) -> io::Result<Self> {
         match io {
-            Io::Epoll => Ok(Self::Epoll),
+            // No transfer waits, so io_uring saves only the entry to the kernel, and costs more than that.
+            Io::Auto | Io::Epoll => Ok(Self::Epoll),
             Io::Uring => Uring::new().map(|_| Self::Uring),
-            Io::Auto => Ok(Uring::new().map_or(Self::Epoll, |_| Self::UringForGroups)),
         }
     }
 }
 
 pub(super) struct Driver {
     uring: Option<Uring>,
-    smallest_group: usize,
 }
 
 impl Driver {
-    /// Falls back to system calls if a ring cannot be had, as when descriptors have run out.
+    /// Falls back to system calls if io_uring cannot be had, as when descriptors have run out.
     pub fn new(kind: Kind) -> Self {
-        Self {
-            uring: (kind != Kind::Epoll).then(Uring::new).and_then(Result::ok),
-            smallest_group: if kind == Kind::UringForGroups { 2 } else { 1 },
-        }
+        Self { uring: (kind != Kind::Epoll).then(Uring::new).and_then(Result::ok) }
     }
 
     /// Gives every transfer its outcome.
@@ -54,9 +50,8 @@ impl Driver {
     /// # Safety
     /// Every slice must be valid for its verb during the call.
     pub unsafe fn run(&mut self, transfers: &mut [Transfer]) {
-        let uring = self.uring.as_mut().filter(|_| transfers.len() >= self.smallest_group);
         // SAFETY: by this function's contract.
-        if uring.is_some_and(|uring| unsafe { uring.run(transfers) }.is_err()) {
+        if self.uring.as_mut().is_some_and(|uring| unsafe { uring.run(transfers) }.is_err()) {
             self.uring = None;
         }
         for transfer in transfers.iter_mut().filter(|transfer| transfer.outcome.is_none()) {

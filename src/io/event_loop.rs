@@ -35,7 +35,7 @@ const LONGEST_DEFERRAL: Duration = Duration::from_micros(200);
 /// out of each message's latency. The other flows are served after this long.
 const LONGEST_WITHOUT_EPOLL: Duration = Duration::from_micros(20);
 /// How often a sleeping loop asks whether the kernel has let go of a closed flow's pages.
-const DRAIN_POLL: Duration = Duration::from_millis(1);
+pub(crate) const DRAIN_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) struct EventLoop {
     pub address: Arc<LoopAddress>,
@@ -62,6 +62,7 @@ struct Turn {
     /// The group that runs next, and the one that is being reported.
     planned: Group,
     running: Group,
+    #[expect(clippy::vec_box, reason = "a transfer points into its scratch, which must not move")]
     scratch: Vec<Box<Scratch>>,
     events: Vec<EpollEvent>,
     mail: Vec<Message>,
@@ -159,11 +160,16 @@ impl EventLoop {
         self.attended.get()
     }
 
-    /// Writes what is owed and closes every flow. Flows hold their comms, which hold the process's loops.
-    pub(super) fn clear(&self) {
+    /// Writes what is owed.
+    pub(super) fn flush(&self) {
         let mut turn = lock(&self.turn);
         turn.flush_deferred();
         turn.turn();
+    }
+
+    /// Closes every flow. Flows hold their comms, which hold the process's loops.
+    pub(super) fn clear(&self) {
+        let mut turn = lock(&self.turn);
         turn.open_mail(clock::now());
         (turn.flows, turn.draining) = Default::default();
     }
@@ -362,10 +368,13 @@ impl Turn {
         };
         let Some((transfer, read)) = planned else {
             self.scratch.push(scratch);
-            let is_parked = state.endpoint.is_parked(id);
-            self.watch(state, key, |interest| interest.readable &= !is_parked);
+            // Most receives are posted in less time than it takes to leave the epoll set and return.
+            if state.endpoint.is_parked(id) && now >= *flow.parked_at.get_or_insert(now) + LONGEST_DEFERRAL {
+                self.watch(state, key, |interest| interest.readable = false);
+            }
             return None;
         };
+        flow.parked_at.take_if(|_| read.is_some());
         flow.connection.plans.fetch_add(1, Relaxed);
         self.planned.operations.push(Operation {
             connection: flow.connection.clone(),

@@ -61,7 +61,7 @@ impl Workers {
     }
 
     pub fn started(&self) -> usize {
-        self.workers.iter().filter_map(Worker::event_loop).count()
+        self.loops().count()
     }
 
     /// Whether no worker could take more work.
@@ -74,6 +74,9 @@ impl Workers {
 
     /// The loop for a flow of a NIC on `node`, whose packets arrive on `cpu`.
     pub fn place(&self, node: Option<usize>, cpu: Option<usize>) -> Option<Arc<LoopAddress>> {
+        if self.stopping.load(SeqCst) {
+            return None;
+        }
         let index = choose(self.workers.iter().map(|worker| (&worker.seat, worker.load())), node, cpu)?;
         let running = self.workers[index].running.get_or_init(|| {
             self.start(index)
@@ -106,13 +109,15 @@ impl Workers {
 
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
-        let running = || self.workers.iter().filter_map(Worker::event_loop);
-        running().for_each(|event_loop| event_loop.address.waker.wake());
+        self.loops().for_each(|event_loop| event_loop.address.waker.wake());
         for thread in std::mem::take(&mut *lock(&self.threads)) {
             // Its loop catches every panic.
             let _ = thread.join();
         }
-        running().for_each(|event_loop| event_loop.clear());
+    }
+
+    pub fn loops(&self) -> impl Iterator<Item = &Arc<EventLoop>> {
+        self.workers.iter().filter_map(Worker::event_loop)
     }
 }
 

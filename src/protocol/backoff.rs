@@ -15,6 +15,10 @@ impl Backoff {
     /// Rare enough to cost nothing, and soon enough to follow a network that has changed.
     pub const LONGEST: Duration = Duration::from_secs(30);
 
+    pub fn relent(&mut self) {
+        self.pause /= 2;
+    }
+
     pub fn wait(&mut self, first: Duration, now: Time) {
         self.pause = (2 * self.pause).max(first).min(Self::LONGEST);
         self.not_before = now + self.pause;

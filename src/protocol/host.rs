@@ -30,6 +30,11 @@ pub trait Host {
     fn min_round_trip(&self, _flow: FlowId) -> Option<Duration> {
         None
     }
+    /// TCP's smoothed round trip on a flow.
+    #[doc(hidden)]
+    fn round_trip(&self, _flow: FlowId) -> Option<Duration> {
+        None
+    }
     /// The bytes that the comm's interface has sent, for all processes together.
     #[doc(hidden)]
     fn interface_bytes(&self) -> Option<u64> {

@@ -1,4 +1,6 @@
-//! Sizes that both ends of a comm, or the core and its driver, must agree on.
+//! Limits that both ends of a comm, or the core and its driver, must agree on.
+
+use std::time::Duration;
 
 /// Requests that a caller may have outstanding on one comm; NCCL's own limit.
 pub const MAX_REQUESTS: usize = 32;
@@ -12,6 +14,8 @@ pub const MAX_FLOWS: usize = 64;
 pub const HEADER_BYTES: usize = 32;
 /// The most that a read may place in the driver's staging buffer: one eager frame and a header.
 pub const STAGING_BYTES: usize = EAGER_MAX + 2 * HEADER_BYTES;
+/// From this round trip on, a stray loss costs CUBIC seconds, and a trial of more flows takes as long.
+pub(crate) const LONG_PATH: Duration = Duration::from_millis(10);
 
 /// How many messages a sender may run ahead of the receives that it knows are done.
 pub(super) const MESSAGE_WINDOW: u64 = 128;

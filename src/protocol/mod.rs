@@ -37,6 +37,7 @@ pub use flow::{Action, Loss};
 pub use flow_id::{FlowId, FlowSet};
 pub use handle::Role;
 pub use host::{Host, Region, Time};
+pub(crate) use limits::LONG_PATH;
 pub use limits::{EAGER_MAX, MAX_FLOWS, MAX_MESSAGE, MAX_REQUESTS, STAGING_BYTES};
 #[doc(hidden)]
 pub use pool::Pool;

@@ -130,6 +130,10 @@ impl Socket {
         micros.map(|micros| Duration::from_micros(micros.into()))
     }
 
+    pub fn has_retransmitted(&self) -> bool {
+        self.info().is_some_and(|info| info.tcpi_total_retrans > 0)
+    }
+
     pub fn round_trip(&self) -> Duration {
         Duration::from_micros(self.info().map_or(0, |info| info.tcpi_rtt.into()))
     }

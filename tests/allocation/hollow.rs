@@ -1,7 +1,7 @@
 //! Sockets with no network behind them, and buffers with no contents: payload is counted, not copied.
 //!
-//! They serve the allocation test, the benchmarks and the fuzzers, which include this file beside
-//! the simulator's `driver.rs`.
+//! They serve the allocation test, the benchmarks, the fuzzers and the checks of single frames, which
+//! include this file beside the simulator's `driver.rs`.
 
 use std::collections::VecDeque;
 use std::time::Duration;

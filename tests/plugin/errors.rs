@@ -4,15 +4,15 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::ptr::null_mut;
 
-use nccl_net_braid::protocol::card::Card;
 use nccl_net_braid::protocol::frame::Welcome;
+use nccl_net_braid::protocol::handle::Handle as Decoded;
 use nix::sys::signal::Signal;
 
 use crate::contract::exchange;
 use crate::harness::*;
 
-pub fn card(handle: &Handle) -> Card {
-    Card::decode(handle[..].try_into().unwrap()).unwrap()
+pub fn decode(handle: &Handle) -> Decoded {
+    Decoded::decode(handle[..].try_into().unwrap()).unwrap()
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn a_foreign_incompatible_or_damaged_handle_is_a_usage_error_that_says_so() {
 #[test]
 fn a_peer_that_answers_with_other_versions_is_a_usage_error() {
     let (rank, mock) = (Rank::on_loopback(&[]), TcpListener::bind("127.0.0.1:0").unwrap());
-    let handle = Card { addresses: vec![mock.local_addr().unwrap()], ..card(&rank.listen()) }.encode();
+    let handle = Decoded { addresses: vec![mock.local_addr().unwrap()], ..decode(&rank.listen()) }.encode();
     let connecting = rank.start_connect(handle.into());
     let (mut flow, _) = mock.accept().unwrap();
     flow.read_exact(&mut [0; NET_HANDLE_BYTES]).unwrap();

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::errors::card;
+use crate::errors::decode;
 use crate::faults::capped;
 use crate::harness::*;
 
@@ -35,7 +35,7 @@ fn listeners_keep_to_the_port_range_until_it_is_used_up() {
     let range = &[("NCCL_BRAID_PORT_RANGE", "20000-20001")];
     let pairs = [20000, 20001].map(|port| {
         let pair = Pair::on(&network, range).idle(Traffic::Mixed);
-        assert_eq!(card(&pair.receiver.listen()).addresses[0].port(), port);
+        assert_eq!(decode(&pair.receiver.listen()).addresses[0].port(), port);
         pair
     });
     let third = Rank::on(&network.far, range);
@@ -47,7 +47,7 @@ fn listeners_keep_to_the_port_range_until_it_is_used_up() {
         pair.finish();
     }
     // A job that is restarted gets the same ports at once.
-    assert_eq!(card(&third.listen()).addresses[0].port(), 20000);
+    assert_eq!(decode(&third.listen()).addresses[0].port(), 20000);
 }
 
 #[test]

@@ -4,13 +4,13 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use nccl_net_braid::protocol;
-use nccl_net_braid::protocol::card::Card;
 use nccl_net_braid::protocol::frame::Welcome;
+use nccl_net_braid::protocol::handle::Handle as Decoded;
 
-use crate::errors::card;
+use crate::errors::decode;
 use crate::harness::*;
 
-fn call(listener: &Card, words: &[u8]) -> TcpStream {
+fn call(listener: &Decoded, words: &[u8]) -> TcpStream {
     let mut client = TcpStream::connect(listener.addresses[0]).unwrap();
     client.set_read_timeout(Some(DEADLINE)).unwrap();
     client.write_all(words).unwrap();
@@ -27,17 +27,17 @@ fn answer(mut client: TcpStream) -> Vec<u8> {
 }
 
 /// What a sender would say, were it in the listener's own process.
-fn hello(listener: &Card) -> Card {
-    Card { role: protocol::Role::Sender, ..listener.clone() }
+fn hello(listener: &Decoded) -> Decoded {
+    Decoded { role: protocol::Role::Sender, ..listener.clone() }
 }
 
 #[test]
 fn strays_are_turned_away_and_neither_stall_nor_join_a_comm() {
     let pair = Pair::on_loopback(&[]);
-    let stale = card(&pair.receiver.listen());
+    let stale = decode(&pair.receiver.listen());
     pair.receiver.run((), |job, ()| job.listeners.pop().unwrap().close());
     let handle = pair.receiver.listen();
-    let listener = card(&handle);
+    let listener = decode(&handle);
     let mut future = hello(&listener).encode();
     future[4..6].copy_from_slice(&[9, 8]);
     let strays = || {
@@ -45,7 +45,10 @@ fn strays_are_turned_away_and_neither_stall_nor_join_a_comm() {
         assert_eq!(answer(call(&listener, b"GET /metrics HTTP/1.1\r\n\r\n")), b"");
         assert_eq!(answer(call(&listener, &[&b"BRAD\x01\x01"[..], &[0xff; 500]].concat())), b"");
         assert_eq!(answer(call(&listener, &hello(&stale).encode())), unknown);
-        assert_eq!(answer(call(&listener, &Card { token: [7; 16], ..hello(&listener) }.encode())), unknown);
+        assert_eq!(
+            answer(call(&listener, &Decoded { token: [7; 16], ..hello(&listener) }.encode())),
+            unknown
+        );
         assert_eq!(answer(call(&listener, &listener.encode())), unknown);
         assert!(matches!(
             Welcome::decode(answer(call(&listener, &future))[..].try_into().unwrap()),
@@ -69,7 +72,7 @@ fn strays_are_turned_away_and_neither_stall_nor_join_a_comm() {
 fn a_crowd_of_strays_takes_few_descriptors_and_few_lines_of_the_log() {
     const MOST_CALLERS: usize = 32;
     let pair = Pair::on_loopback(&[]);
-    let listener = card(&pair.receiver.listen());
+    let listener = decode(&pair.receiver.listen());
     let before = pair.receiver.descriptors("socket").len();
     let mut crowd: Vec<_> = (0..300).map(|n| call(&listener, [&b""[..], b"BRA", b"GET /"][n % 3])).collect();
     assert_eq!(answer(crowd.pop().unwrap()), b"");
@@ -85,7 +88,7 @@ fn a_crowd_of_strays_takes_few_descriptors_and_few_lines_of_the_log() {
 #[test]
 fn a_handshake_may_come_in_pieces_and_nonsense_after_it_is_a_remote_error() {
     let rank = Rank::on_loopback(&[]);
-    let listener = card(&rank.listen());
+    let listener = decode(&rank.listen());
     let words = hello(&listener).encode();
     let mut peer = call(&listener, &words[..3]);
     for piece in words[3..].chunks(50) {

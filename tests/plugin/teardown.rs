@@ -104,6 +104,26 @@ fn done_sends_arrive_after_the_sender_has_closed_or_exited() {
     }
 }
 
+/// ABI 10 and older have no `finalize`. With no receive posted, the message waits in its socket.
+#[test]
+fn a_large_done_send_arrives_though_its_sender_is_killed_after_the_last_close() {
+    const SIZE: usize = 80 * KIB;
+    for abi in [10, 12] {
+        let pair = Pair::on_loopback(&[("NCCL_BRAID_ZEROCOPY", "off")]);
+        pair.sender.run(abi, |job, abi| job.plugin = Some(Nccl::load(abi).init()));
+        pair.connect();
+        pair.sender
+            .run((), |job, ()| assert_eq!(job.comms[0].post(&Buffer::holding(1, SIZE)).wait(), Ok(SIZE)));
+        pair.sender.destroy();
+        pair.sender.signal(Signal::SIGKILL);
+        pair.receiver.run((), |job, ()| {
+            let mut place = Buffer::new(SIZE);
+            assert_eq!(job.comms[0].post(&place).wait(), Ok(SIZE));
+            place.assert_holds(1, SIZE);
+        });
+    }
+}
+
 #[test]
 fn done_sends_arrive_though_the_sender_exits_before_accept_is_called() {
     let mut pair = Pair::on_loopback(&[]);

@@ -176,13 +176,9 @@ impl Host for ModelSockets<'_> {
         self.machine.kernel.silence(connection, self.table.side)
     }
 
-    fn time_on_network(&self, flow: FlowId) -> Option<Duration> {
-        let kernel = &self.machine.kernel;
-        Some(
-            kernel.connections[self.connection(flow)].sockets[self.table.side]
-                .sender
-                .time_on_network(kernel.now),
-        )
+    fn round_trip(&self, flow: FlowId) -> Option<Duration> {
+        let socket = &self.machine.kernel.connections[self.connection(flow)].sockets[self.table.side];
+        socket.connected.then_some(socket.sender.round_trip.smoothed)
     }
 
     fn min_round_trip(&self, flow: FlowId) -> Option<Duration> {

@@ -6,8 +6,10 @@
 mod agenda;
 mod braid;
 mod caller;
-mod driver;
+pub mod driver;
 mod fabrics;
+#[path = "../allocation/hollow.rs"]
+pub mod hollow;
 mod memory;
 mod net;
 mod program;
@@ -23,6 +25,7 @@ mod checks {
     mod budgets;
     mod figures;
     mod model;
+    mod parking;
     mod properties;
     mod recovery;
     mod restraint;

@@ -9,6 +9,8 @@ pub const MIB: usize = 1 << 20;
 /// A ring's messages are at most this large, and a channel has this many in flight.
 const SLICE: usize = MIB;
 const RING_WINDOW: usize = 4;
+/// The messages of a channel in one round of the referee's `ring`.
+pub const RING_MESSAGES: usize = 8;
 /// A chunk is two messages. A small one is not halved below this, so its second message is empty.
 const LEAST_SLICE: usize = SLICE / 32;
 /// NCCL drops channels until each has this much.
@@ -121,9 +123,9 @@ impl Workload {
         self
     }
 
-    /// The referee's `ring`: eight messages a round, each of which waits for the receive two before it.
+    /// The referee's `ring`: each message waits for the receive two before it.
     pub fn ring(self, bytes: usize) -> Self {
-        let (count, ahead, channels) = (8, 2, self.channels);
+        let (count, ahead, channels) = (RING_MESSAGES, 2, self.channels);
         let step = |at| Step { bytes, receives: at >= ahead, sends: at < count };
         self.around_the_ring(channels, (0..count + ahead).map(step).collect())
     }

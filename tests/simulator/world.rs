@@ -62,7 +62,7 @@ pub struct World {
     wakes: Vec<Option<Time>>,
     /// The programs start together, once this has passed every end: they are all connected.
     connected: usize,
-    events: Agenda<Time, Event>,
+    events: Agenda<Event>,
     /// Ends that have been given work.
     touched: Vec<usize>,
     scratch: Scratch<Buffer>,
@@ -79,8 +79,8 @@ impl World {
             (0..ranks).map(|_| Options { features: Features::ALL, ..Options::default() }).collect();
         let mut random = Random(scenario.seed);
         let mut events = Agenda::default();
-        scenario.incidents.iter().for_each(|&(at, incident)| events.push(at, Event::Incident(incident)));
-        (0..2 * comms.len()).for_each(|end| events.push(Time::ZERO, Event::Wake { end }));
+        scenario.incidents.iter().for_each(|&(at, incident)| events.schedule(at, Event::Incident(incident)));
+        (0..2 * comms.len()).for_each(|end| events.schedule(Time::ZERO, Event::Wake { end }));
         Self {
             ends: (0..comms.len())
                 .flat_map(|comm| Self::open(comm, &scenario, &shared, &mut kernel))
@@ -180,12 +180,12 @@ impl World {
     }
 
     fn step(&mut self, limit: Time) -> bool {
-        let (own, kernels) = (self.events.first(), self.kernel.next_event());
+        let (own, kernels) = (self.events.next_time(), self.kernel.next_event());
         let Some(now) = own.into_iter().chain(kernels).min().filter(|&at| at <= limit) else { return false };
         self.kernel.now = now;
         if own != Some(now) {
             self.kernel.step();
-        } else if let Some((_, event)) = self.events.pop() {
+        } else if let Some(event) = self.events.pop() {
             match event {
                 Event::Wake { end } => self.touched.push(end),
                 Event::Computed { rank } => self.advance(rank),
@@ -234,8 +234,10 @@ impl World {
         });
         assert!(rested, "end {end} spins without letting time pass");
         let timer = if let End::Braid(end) = it { end.driver.next_wake() } else { None };
-        let (next, completed) =
-            (timer.into_iter().chain(caller.next_post()).min(), caller.done_at.len() > done);
+        let (next, completed) = (
+            timer.into_iter().chain(caller.next_post().filter(|&at| at > now)).min(),
+            caller.done_at.len() > done,
+        );
         if let Some(at) = next {
             self.wake(end, at);
         }
@@ -262,14 +264,14 @@ impl World {
         if let Some(at) = it.program.advance(phases, &mut self.callers, &mut self.touched, self.kernel.now)
             && std::mem::replace(&mut it.computes_until, at) != at
         {
-            self.events.push(at, Event::Computed { rank });
+            self.events.schedule(at, Event::Computed { rank });
         }
     }
 
     fn wake(&mut self, end: usize, at: Time) {
         if self.wakes[end].is_none_or(|first| at < first) {
             self.wakes[end] = Some(at);
-            self.events.push(at, Event::Wake { end });
+            self.events.schedule(at, Event::Wake { end });
         }
     }
 

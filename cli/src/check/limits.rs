@@ -103,10 +103,6 @@ impl Sysctl {
 
 fn driver(io: Io) -> Finding {
     match (Kind::choose(Io::Uring), io) {
-        (Ok(_), Io::Auto) => {
-            let faster = Kind::choose(io).unwrap_or(Kind::Epoll).name();
-            Finding::ok(format!("io_uring is available; of it and epoll, {faster} was the faster just now"))
-        }
         (Ok(_), _) => Finding::ok("io_uring is available"),
         (Err(error), Io::Uring) => Finding::warning(
             format!("NCCL_BRAID_IO asks for io_uring, but epoll will be used: {error}"),
@@ -168,7 +164,7 @@ fn workers(settings: &Settings) -> Finding {
     let mask = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
     let outside: Vec<_> =
         settings.cpus.iter().flatten().filter(|&&cpu| mask.is_set(cpu) != Ok(true)).collect();
-    let allowance = cpus::allowance();
+    let allowance = cpus::rank_allowance();
     let pool = cpus::pool_size(settings, allowance);
     let state = format!("{allowance} CPU(s) allowed, up to {pool} workers");
     if !outside.is_empty() {

@@ -13,11 +13,8 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 
 use variables::Variables;
+pub use variables::{NET, NET_PLUGIN, TRANSPORT};
 
-/// Selects a transport by name, and makes NCCL fail rather than fall back to another.
-pub const NET: &str = "NCCL_NET";
-pub const NET_PLUGIN: &str = "NCCL_NET_PLUGIN";
-pub const TRANSPORT: &str = "Braid";
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
 /// A shell's statuses for a command that is missing, and for one that cannot be started.

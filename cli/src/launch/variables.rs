@@ -6,8 +6,10 @@ use std::path::PathBuf;
 
 use nccl_net_braid::config::Loaded;
 
-use super::{NET, TRANSPORT};
-
+/// Selects a transport by name, and makes NCCL fail rather than fall back to another.
+pub const NET: &str = "NCCL_NET";
+pub const NET_PLUGIN: &str = "NCCL_NET_PLUGIN";
+pub const TRANSPORT: &str = "Braid";
 const SYSTEM_FILE: &str = "/etc/nccl.conf";
 pub const CONF_FILE: &str = "NCCL_CONF_FILE";
 

@@ -8,6 +8,7 @@ mod meter;
 mod plan;
 pub mod rank;
 pub mod report;
+mod settings;
 mod sweep;
 mod workload;
 
@@ -21,18 +22,14 @@ use std::process::{Command, ExitCode, Stdio};
 use anyhow::{Context, Result, ensure};
 use braid_testkit::network::{Emulator, control};
 use braid_testkit::process::Ranks;
-use clap::value_parser;
-use serde::{Deserialize, Serialize};
 
 use crate::job::launcher::{self, DEFAULT_PORT, Placement, Seat};
 use crate::job::network::{self, Kind, Network};
 use crate::plugin::Choice;
 use plan::Shape;
 use rank::{Assignment, Benchmark, INTERFACE_VARIABLE, Stdin};
+pub use settings::Settings;
 pub use workload::Workload;
-
-/// NCCL's own limit.
-const MAX_CHANNELS: i64 = 64;
 
 #[derive(clap::Args)]
 #[command(subcommand_value_name = "BENCHMARK", subcommand_help_heading = "Benchmarks")]
@@ -62,23 +59,6 @@ pub struct Setup {
     pub settings: Settings,
     #[command(flatten)]
     emulation: network::Changes,
-}
-
-#[derive(clap::Args, Clone, Serialize, Deserialize)]
-#[command(next_help_heading = "Transport")]
-pub struct Settings {
-    /// NCCL channels, each with connections of its own
-    #[arg(long, global = true, default_value_t = 2, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_CHANNELS))]
-    pub channels: u8,
-    /// Which of the transport's devices to use
-    #[arg(long, global = true, default_value_t = 0, value_name = "INDEX")]
-    device: usize,
-    /// The libnccl to take NCCL's Socket transport from [default: the loader's libnccl.so.2]
-    #[arg(long, global = true, env = "BRAID_LIBNCCL", value_name = "FILE")]
-    libnccl: Option<PathBuf>,
-    /// Give up on a rank that is absent or silent, or a transfer that stands still, for this long
-    #[arg(short = 'T', long, global = true, default_value_t = 60, value_name = "SECONDS", value_parser = value_parser!(u64).range(2..=86_400))]
-    timeout: u64,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

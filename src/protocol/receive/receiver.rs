@@ -1,7 +1,8 @@
 //! Puts chunks where they belong, and decides when to acknowledge them.
 //!
 //! A message that has no receive yet waits in its socket, where it costs no copy. It is read into a
-//! stash instead if it is small, if it could hold up a posted receive, or if the wait is long.
+//! stash instead if it is small, if it could hold up a posted receive, or if the wait is long and
+//! the process has memory to spare.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -70,7 +71,7 @@ pub(in crate::protocol) struct Receiver<R> {
     pool: Arc<Pool>,
     /// The size of the messages that have begun to arrive and have no receive.
     early_bytes: u64,
-    /// When parked flows must be read after all; past, once they are. A post clears it.
+    /// When parked flows must be read after all. It stands until no message is waiting.
     parking_ends: Option<Time>,
     may_park: bool,
     /// One past the highest message seen, and the highest that is sealed.
@@ -118,7 +119,6 @@ impl<R: Region> Receiver<R> {
         if self.stopped {
             return Ok(());
         }
-        (self.parking_ends, self.may_park) = (None, true);
         flows.resume_reading();
         let slot = self.slot(message);
         let (missing, stash) = (slot.missing, slot.stash.take());
@@ -161,12 +161,12 @@ impl<R: Region> Receiver<R> {
 
     /// Ends a long parking. Returns when to be called again.
     pub fn review(&mut self, flows: &mut Flows, now: Time) -> Option<Time> {
-        if !self.may_park || self.started <= self.posted.max(self.received) {
+        if self.started <= self.posted.max(self.received) {
+            (self.parking_ends, self.may_park) = (None, true);
             return None;
         }
         let ends = *self.parking_ends.get_or_insert(now + LONGEST_PARKING);
-        self.may_park = now < ends;
-        if !self.may_park {
+        if std::mem::replace(&mut self.may_park, now < ends) && now >= ends {
             flows.resume_reading();
         }
         self.may_park.then_some(ends)
@@ -183,12 +183,18 @@ impl<R: Region> Receiver<R> {
             (_, false) => STAGING_BYTES,
         };
         // No resend can be stuck behind a parked message, since no receive is waiting for one.
-        let may_park = self.may_park && self.received >= self.posted && !inbox.was_reset;
+        let is_early = self.received >= self.posted && !inbox.was_reset;
         inbox.parked = false;
         if let Some((chunk, left)) = inbox.chunk().filter(|_| inbox.is_trusted())
-            && let Some(slot) = self.incomplete(chunk.message)
+            && let Some(index) = self.incomplete_index(chunk.message)
         {
-            inbox.parked = slot.region.is_none() && may_park && !chunk.is_eager();
+            let slot = &mut self.slots[index];
+            if is_early && slot.region.is_none() && !chunk.is_eager() {
+                if !self.may_park && slot.stash.is_none() {
+                    slot.stash = self.pool.try_take(chunk.total as usize);
+                }
+                inbox.parked = self.may_park || slot.stash.is_none();
+            }
             if inbox.parked || (slot.contested && slot.pins > 0) {
                 return None;
             }

@@ -1,33 +1,25 @@
-//! How many flows an interface should have, for all of a process's comms together.
-//!
-//! As BBR sizes a window from two extremes, this sizes the budget from the most that the interface
-//! has carried and the most that one flow has. Until flows prove to be the limit there is no budget,
-//! and each comm is one TCP connection. Now and then a trial doubles the flows, to find out.
+//! What a process's comms on one interface decide together: how many flows each may use, and dial.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::capacity::{Capacity, DIVERSITY, Direction, Reading, TRIAL_EPOCHS, Traffic};
 use super::rate::{EPOCH_BYTES, SMOOTHING};
 use crate::protocol::backoff::{Backoff, TokenBucket};
 use crate::protocol::host::{Host, Time};
 use crate::sync::lock;
 
-/// A rate has grown if by this factor, which is BBR's test for a pipe that is not yet full.
-const GAIN: f64 = 1.25;
-/// The budget is this many times the flows that just fill the link. Hashed paths collide, and
-/// the rest absorb the chunks of a flow that falls behind.
-const HEADROOM: f64 = 2.5;
-/// A trial lasts this many epochs: for its flows to open, to leave slow start, and two to measure.
-const TRIAL_EPOCHS: u32 = 4;
+/// Paths are taken to differ, or no longer to, when spare flows have said so by this majority.
+const MAJORITY: i32 = 3;
 /// Dials that a comm could do without are limited to this many a second, and twice as many at once.
-const DIALS_PER_SECOND: u32 = 32;
+const DIALS_PER_SECOND: u32 = 64;
 
 /// Shared by the comms that a process has on one interface.
 #[derive(Debug, Default)]
 pub struct FlowBudget {
     delivered: AtomicU64,
-    model: Mutex<Model>,
+    interface: Mutex<Interface>,
 }
 
 /// What a comm has seen since its last report.
@@ -35,65 +27,50 @@ pub struct FlowBudget {
 pub(super) struct Report {
     /// The highest sustained rate of a flow.
     pub fastest: f64,
-    /// Whether every new flow met a standing queue; `None` if there was no new flow.
-    pub queued: Option<bool>,
+    /// New flows that met a standing queue, and those that did not.
+    pub queued: u32,
+    pub unqueued: u32,
+    /// Chunks wait for TCP for longer than they travel, so more flows might help.
+    pub backlogged: bool,
+    /// Spare flows that found a free path, less those that met a queue.
+    pub votes: i32,
 }
 
-/// A comm's part of the budget.
+/// A comm's part of the budget, and what it knows of the interface.
 #[derive(Debug, Default)]
 pub(super) struct Share {
+    /// 0 until the comm has first been busy.
     pub flows: usize,
+    /// What the interface is carrying, as a share of its peak; `None` until it has one.
+    pub utilization: Option<f64>,
+    /// Whether more flows than one are known to help.
+    pub is_multipath: bool,
+    pub is_trial_due: bool,
     pub peak_rate: f64,
     /// How many comms are busy when this one is. It falls slowly, or the last comm of each
     /// all-to-all would dial the whole budget.
     rivals: f64,
-    /// The flows that the model counts as at work for it.
+    /// The flows that the interface counts as at work for it.
     working: usize,
-}
-
-/// Bytes a second over an epoch.
-#[derive(Clone, Copy, Debug, Default)]
-struct Rates {
-    own: f64,
-    /// Of other processes on the interface, if it was asked and told.
-    others: Option<f64>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Mark {
-    clock: Duration,
-    delivered: u64,
-    flow_seconds: f64,
-    interface_bytes: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Trial {
-    baseline: Rates,
-    flows: f64,
-    epochs: u32,
-    queued: Option<bool>,
 }
 
 #[derive(Debug, Default)]
-struct Model {
-    busy: usize,
-    working: usize,
-    /// Runs only while a comm is busy, so that what was learnt outlasts a compute gap.
+struct Interface {
+    capacity: Capacity,
+    busy_comms: usize,
+    working_flows: usize,
+    /// Runs only while a comm is busy.
     clock: Duration,
-    flow_seconds: f64,
     ticked_at: Time,
-    /// The starts of the epoch before this one, and of this one.
-    marks: [Mark; 2],
-    last: Rates,
-    /// The highest sustained total before the last trial, and since.
-    peak_total: [f64; 2],
-    peak_flow: f64,
-    flows_are_the_limit: bool,
-    trial: Option<Trial>,
-    next_trial: Backoff,
+    readings: [Reading; 2],
+    /// The kernel's count of bytes sent, at the last reading.
+    counter: Option<u64>,
+    utilization: Option<f64>,
+    paths_differ: bool,
+    votes: i32,
+    next_spare: Backoff,
     dials: TokenBucket<{ 2 * DIALS_PER_SECOND as u64 }>,
-    dials_filled: u64,
+    dials_earned: u64,
 }
 
 impl FlowBudget {
@@ -104,10 +81,11 @@ impl FlowBudget {
     /// Notes how many flows a comm has at work; 0 when it is not busy.
     pub(super) fn set_working(&self, share: &mut Share, working: usize, now: Time) {
         if working != share.working {
-            let mut model = lock(&self.model);
-            model.tick(now);
-            model.busy = model.busy + usize::from(working > 0) - usize::from(share.working > 0);
-            model.working = model.working + working - share.working;
+            let mut interface = lock(&self.interface);
+            interface.tick(now);
+            interface.busy_comms =
+                interface.busy_comms + usize::from(working > 0) - usize::from(share.is_busy());
+            interface.working_flows = interface.working_flows + working - share.working;
             share.working = working;
         }
     }
@@ -117,129 +95,98 @@ impl FlowBudget {
         &self,
         share: &mut Share,
         report: Report,
+        rails: usize,
         epoch: Duration,
         host: &impl Host,
         now: Time,
     ) {
-        let mut model = lock(&self.model);
-        model.tick(now);
-        model.peak_flow = model.peak_flow.max(report.fastest);
-        if let (Some(trial), Some(queued)) = (&mut model.trial, report.queued) {
-            trial.queued = Some(queued && trial.queued.unwrap_or(true));
+        let interface = &mut *lock(&self.interface);
+        interface.tick(now);
+        interface.capacity.peak_flow = interface.capacity.peak_flow.max(report.fastest);
+        interface.capacity.handle_new_flows(report.queued, report.unqueued);
+        interface.count_votes(report.votes, epoch, now);
+        if let Some(reading) = interface.read(self.delivered.load(Relaxed), epoch, host) {
+            let wants_more = report.backlogged && !host.cpu_bound();
+            if interface.capacity.handle_reading(reading, epoch, interface.working_flows, wants_more) {
+                // A trial's own flows have crowded the paths.
+                interface.votes /= 2;
+            }
         }
-        model.end_epoch(self.delivered.load(Relaxed), epoch, host);
-        share.rivals = (share.rivals * (1.0 - SMOOTHING * SMOOTHING)).max(model.busy as f64).max(1.0);
-        let budget = if model.flows_are_the_limit { HEADROOM * model.flows_to_fill() } else { 0.0 };
-        let flows = ((budget / share.rivals).round() as usize).max(1);
-        (share.flows, share.peak_rate) = (flows << u32::from(model.trial.is_some()), model.peak_flow);
+        interface.allot(share, rails);
     }
 
-    /// Whether the interface carries half of what it can. A slow comm is then only waiting its turn.
-    pub(super) fn is_well_used(&self, now: Time) -> bool {
-        let mut model = lock(&self.model);
-        model.tick(now);
-        let bytes = (self.delivered.load(Relaxed) - model.marks[0].delivered) as f64;
-        model.peak() > 0.0 && 2.0 * bytes >= model.peak() * (model.clock - model.marks[0].clock).as_secs_f64()
+    /// Spares that meet queues make the whole interface wait, since its comms share their destinations' fate.
+    pub(super) fn may_try_spare(&self, epoch: Duration, now: Time) -> bool {
+        let not_before = &mut lock(&self.interface).next_spare.not_before;
+        now >= *not_before && {
+            *not_before = now + epoch;
+            true
+        }
     }
 
     pub(super) fn may_dial(&self, now: Time) -> bool {
-        let (mut model, earned) = (lock(&self.model), (now * DIALS_PER_SECOND).as_secs());
-        let tokens = earned.saturating_sub(model.dials_filled);
-        model.dials_filled += tokens;
-        model.dials.fill(tokens);
-        model.dials.take(1)
+        let mut interface = lock(&self.interface);
+        let tokens = (now * DIALS_PER_SECOND).as_secs().saturating_sub(interface.dials_earned);
+        interface.dials_earned += tokens;
+        interface.dials.fill(tokens);
+        interface.dials.take(1)
     }
 }
 
-impl Model {
+impl Interface {
     fn tick(&mut self, now: Time) {
         let elapsed = now.saturating_sub(self.ticked_at);
         self.ticked_at += elapsed;
-        if self.busy > 0 {
+        if self.busy_comms > 0 {
             self.clock += elapsed;
-            self.flow_seconds += self.working as f64 * elapsed.as_secs_f64();
         }
     }
 
-    fn peak(&self) -> f64 {
-        self.peak_total[0].max(self.peak_total[1])
-    }
-
-    fn flows_to_fill(&self) -> f64 {
-        if self.peak_flow > 0.0 { self.peak() / self.peak_flow } else { 0.0 }
-    }
-
-    fn end_epoch(&mut self, delivered: u64, epoch: Duration, host: &impl Host) {
-        let start = self.marks[1];
-        let (elapsed, bytes) = (self.clock - start.clock, delivered - start.delivered);
-        if elapsed < epoch || bytes < EPOCH_BYTES * self.working.max(4) as u64 / 2 {
-            return;
+    fn count_votes(&mut self, votes: i32, epoch: Duration, now: Time) {
+        match votes.signum() {
+            -1 => self.next_spare.wait(epoch * TRIAL_EPOCHS, now),
+            1 => self.next_spare.relent(),
+            _ => {}
         }
-        let seconds = elapsed.as_secs_f64();
-        let wants_trial =
-            self.trial.is_some() || (self.clock >= self.next_trial.not_before && !host.cpu_bound());
-        let interface_bytes = wants_trial.then(|| host.interface_bytes()).flatten();
-        self.marks =
-            [start, Mark { clock: self.clock, delivered, flow_seconds: self.flow_seconds, interface_bytes }];
-        // A counter that shows less than this process has sent is one that the NIC seldom updates.
-        let all =
-            interface_bytes.zip(start.interface_bytes).map(|(end, start)| end.saturating_sub(start) as f64);
-        let others =
-            all.filter(|all| all * 2.0 >= bytes as f64).map(|all| (all - bytes as f64).max(0.0) / seconds);
-        let rates = Rates { own: bytes as f64 / seconds, others };
-        let last = std::mem::replace(&mut self.last, rates);
-        let sustained = Rates { own: rates.own.min(last.own), others };
-        let flows = (self.flow_seconds - start.flow_seconds) / seconds;
-        if std::env::var_os("XLOG").is_some() {
-            eprintln!(
-                "[{}] clock {:?} own {:.0} others {:?} flows {flows:.1} busy {} peak {:.0} pf {:.0} lim {} cpu {} trial {:?}",
-                std::process::id(),
-                self.clock,
-                rates.own / 125e3,
-                others.map(|o| (o / 125e3) as u64),
-                self.busy,
-                self.peak() / 125e3,
-                self.peak_flow / 125e3,
-                self.flows_are_the_limit,
-                host.cpu_bound(),
-                self.trial.map(|t| (t.epochs, t.queued))
-            );
-        }
-        match self.trial.take() {
-            Some(trial) => self.judge(trial, sustained, epoch),
-            None => {
-                self.peak_total[1] = self.peak_total[1].max(sustained.own);
-                // Few flows were at work, and they did not take up the room that the others left.
-                self.flows_are_the_limit |=
-                    2.0 * flows <= self.flows_to_fill() && rates.own * GAIN < self.peak();
-                // A trial waits for TCP to leave slow start, and for the interface's counter.
-                let is_level = rates.own < last.own * GAIN;
-                if wants_trial && is_level && interface_bytes.is_some() == start.interface_bytes.is_some() {
-                    let baseline = Rates { own: self.peak_total[1].max(rates.own), others };
-                    self.trial = Some(Trial { baseline, flows, epochs: 0, queued: None });
-                }
-            }
+        self.votes = (self.votes + votes).clamp(-MAJORITY, MAJORITY);
+        if self.votes.abs() == MAJORITY {
+            self.paths_differ = self.votes > 0;
         }
     }
 
-    /// More flows always win a larger share of a shared queue, so a gain counts only if it was not
-    /// taken from this host's other ranks, nor from other hosts at a queue that new flows meet too.
-    fn judge(&mut self, trial: Trial, result: Rates, epoch: Duration) {
-        let Trial { baseline, flows, epochs, queued } = trial;
-        let taken = baseline.others.zip(result.others).map_or(0.0, |(before, after)| before - after);
-        if result.own >= baseline.own * GAIN
-            && 2.0 * taken < result.own - baseline.own
-            && queued != Some(true)
-        {
-            (self.flows_are_the_limit, self.peak_flow) = (true, baseline.own / flows);
-            (self.peak_total, self.next_trial) = ([result.own; 2], Backoff::default());
-        } else if epochs + 1 < TRIAL_EPOCHS && queued != Some(true) {
-            return self.trial = Some(Trial { epochs: epochs + 1, ..trial });
-        } else {
-            self.peak_total = [self.peak_total[1], 0.0];
-            self.next_trial.wait(epoch * TRIAL_EPOCHS * 8, self.clock);
+    /// Two readings span an epoch, and enough bytes that one segment more or less hardly counts.
+    fn read(&mut self, delivered: u64, epoch: Duration, host: &impl Host) -> Option<Reading> {
+        let ([before, last], peak) = (self.readings, self.capacity.peak().all);
+        let span = 2 * (self.clock - last.clock);
+        if span < epoch || (self.utilization.is_some() && span.as_secs_f64() * peak < EPOCH_BYTES as f64) {
+            return None;
         }
-        self.next_trial.wait(epoch * TRIAL_EPOCHS * 8, self.clock);
+        let (own, counter) = (delivered as f64, host.interface_bytes());
+        let sent = counter.zip(std::mem::replace(&mut self.counter, counter));
+        let sent = sent.map_or(own - last.bytes.own, |(now, before)| now.saturating_sub(before) as f64);
+        let reading = Reading { clock: self.clock, bytes: Traffic { own, all: last.bytes.all + sent } };
+        self.readings = [last, reading];
+        self.utilization = (peak > 0.0).then(|| reading.rates_since(before).all / peak);
+        Some(reading)
+    }
+
+    fn allot(&self, share: &mut Share, rails: usize) {
+        let capacity = &self.capacity;
+        let budget = match (capacity.flows_are_the_limit, self.paths_differ) {
+            (true, _) => capacity.flows(self.paths_differ),
+            (false, true) => capacity.flows(self.paths_differ).min(DIVERSITY),
+            (false, false) => 0.0,
+        };
+        share.rivals = (share.rivals * (1.0 - SMOOTHING.powi(3))).max(self.busy_comms as f64).max(1.0);
+        let flows = ((budget / share.rivals).round() as usize).max(rails);
+        share.flows = match capacity.trial() {
+            None => flows,
+            Some(Direction::More) => (2 * flows).max((DIVERSITY / 2.0 / share.rivals) as usize),
+            Some(Direction::Fewer) => rails,
+        };
+        share.is_multipath = capacity.flows_are_the_limit || self.paths_differ;
+        share.is_trial_due = capacity.is_trial_due(self.clock);
+        (share.utilization, share.peak_rate) = (self.utilization, capacity.peak_flow);
     }
 }
 

@@ -12,10 +12,11 @@ use crate::protocol::backoff::TokenBucket;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::frame::Frame;
 use crate::protocol::host::{Host, Region, Time};
+use crate::protocol::limits::BULK;
 
 /// A frame is late after this many times its expected duration. A needless resend doubles the
 /// margin, and a useful one narrows it again.
-const MARGIN: std::ops::RangeInclusive<f64> = 2.0..=16.0;
+const MARGIN: std::ops::RangeInclusive<f64> = 1.5..=6.0;
 /// Added for the jitter of two polling threads, as in QUIC's timers.
 pub(super) const GRANULARITY: Duration = Duration::from_millis(1);
 /// Longer than TCP's delayed acknowledgement (40 ms), so a healthy flow is never this quiet.
@@ -32,9 +33,13 @@ pub(super) struct LossDetector {
     pub round_trip: Duration,
     /// On a saturated core answers are late because threads are, and probes add to their work.
     pub cpu_bound: bool,
+    /// The least that a flow should carry, even if its siblings do not.
+    pub expected_rate: f64,
+    /// Until more flows are known to help, a flow must also be late by [`Self::patience`].
+    pub is_multipath: bool,
     margin: f64,
-    /// The delivery that was sent last, with the rate that was expected of it.
-    newest: (Delivery, f64),
+    /// When the last frame that arrived on time was sent.
+    on_time: Time,
     resends: TokenBucket<RESEND_BURST>,
 }
 
@@ -43,8 +48,8 @@ pub(super) struct LossDetector {
 pub(super) struct Findings {
     /// A flow is late, and the next acknowledgement may convict it.
     pub in_doubt: bool,
-    /// Every active flow is held up in the network, so only a new one can tell why.
-    pub all_stuck: bool,
+    /// A flow is late with bytes in flight, so it is the network that the comm waits for.
+    pub is_held_up: bool,
     pub next_review: Option<Time>,
 }
 
@@ -60,7 +65,9 @@ impl Default for LossDetector {
             round_trip: Duration::ZERO,
             cpu_bound: false,
             margin: *MARGIN.start(),
-            newest: (Delivery::default(), 1.0),
+            on_time: Time::ZERO,
+            expected_rate: 0.0,
+            is_multipath: false,
             resends: TokenBucket::default(),
         }
     }
@@ -73,7 +80,7 @@ impl LossDetector {
 
     /// How long the answer to `bytes` may take on a flow that is well.
     fn allowance(&self, bytes: u64, rate: f64) -> Duration {
-        let expected = self.round_trip.as_secs_f64() + bytes as f64 / rate.max(1.0);
+        let expected = self.round_trip.as_secs_f64() + bytes as f64 / rate.max(self.expected_rate).max(1.0);
         GRANULARITY + Duration::from_secs_f64(expected * self.margin)
     }
 
@@ -84,20 +91,22 @@ impl LossDetector {
 
     /// Probes are as far apart as the wait has been long, but a fault hides for less than a second.
     pub fn next_probe(&self, since: Time, last_sent: Time, first: Duration) -> Time {
-        last_sent + (last_sent - since).min(DEAD_AFTER / 2).max(first)
+        last_sent + last_sent.saturating_sub(since).min(DEAD_AFTER / 2).max(first)
     }
 
     pub fn handle_delivery(&mut self, flow: &mut Flow, delivery: Delivery, now: Time) {
         match flow.outbox.standing {
             Standing::Benched { by } if now < by && flow.outbox.chunks().next().is_none() => {
-                self.margin = (2.0 * self.margin).min(*MARGIN.end());
+                if delivery.bytes >= BULK as u64 {
+                    self.margin = (2.0 * self.margin).min(*MARGIN.end());
+                }
                 flow.outbox.standing = Standing::Standby;
             }
             Standing::Benched { .. } => {}
             _ => {
                 self.resends.fill(delivery.bytes / DELIVERED_PER_RESENT);
-                if delivery.sent_at >= self.newest.0.sent_at {
-                    self.newest = (delivery, flow.outbox.typical_rate);
+                if delivery.took <= self.allowance(delivery.bytes, flow.outbox.typical_rate) {
+                    self.on_time = self.on_time.max(delivery.sent_at);
                 }
             }
         }
@@ -108,60 +117,57 @@ impl LossDetector {
         self.margin = (self.margin / 2.0).max(*MARGIN.start());
     }
 
-    /// Probes and benches flows.
+    /// Probes and benches flows. With no `room` on the interface, a resend would only add to a queue.
     pub fn review<R: Region>(
         &mut self,
         flows: &mut Flows,
         queue: &mut Queue<R>,
         host: &impl Host,
+        has_room: bool,
         now: Time,
     ) -> Findings {
-        let (newest, rate) = self.newest;
-        let on_time = (newest.took <= self.allowance(newest.bytes, rate)).then_some(newest.sent_at);
-        let mut findings = Findings { all_stuck: queue.has_undelivered(), ..Findings::default() };
+        let mut findings = Findings::default();
         flows.each(|flow, dirty| {
-            if let Some(due) = self.probe_due(flow) {
-                if due <= now {
+            match self.probe_due(flow) {
+                Some(due) if due > now => findings.review_by(due),
+                Some(_) => {
                     flow.outbox.push(Frame::Probe { filler: 0 }, queue.features, now);
                     dirty.insert(flow.id);
+                    findings.review_by(now + self.probe_timeout());
                 }
-                findings.review_by(due.max(now + self.probe_timeout()).min(if due > now {
-                    due
-                } else {
-                    Time::MAX
-                }));
+                None => {}
             }
-            let (was_active, mut stuck) = (flow.outbox.is_active(), false);
-            if let Some((since, bytes)) = flow.outbox.awaited() {
-                let allowance =
-                    self.allowance(bytes, flow.outbox.typical_rate).min(DEAD_AFTER + self.patience());
-                let waited = now.saturating_sub(since);
-                let silence = (waited >= allowance).then(|| silence(flow, host, now)).flatten();
-                let limit = if flow.is_open() { DEAD_AFTER + self.patience() } else { self.patience() };
-                flow.silent |= silence.is_some_and(|silence| silence >= limit);
-                if silence.is_some() && flow.is_open() && !flow.outbox.is_benched() {
-                    let overtaken = on_time.is_some_and(|sent_at| sent_at >= since + allowance / 2);
-                    if flow.silent || (overtaken && self.resends.take(flow.outbox.backlog())) {
-                        flow.outbox.standing = Standing::Benched { by: now + waited };
-                        flow.outbox.supersede(queue);
-                    } else {
-                        findings.in_doubt = true;
-                        // A flow that has never been measured may be on a network that is slow.
-                        let measured = flow.outbox.estimate.rate().is_some();
-                        stuck = if measured { Some(waited) } else { silence } >= Some(self.patience());
-                    }
-                }
-                let pause = allowance.checked_sub(waited).unwrap_or(waited / 8).min(DEAD_AFTER / 8);
-                findings
-                    .review_by(now + pause.max(if self.cpu_bound { PATIENCE / 8 } else { GRANULARITY / 4 }));
+            let Some((since, bytes)) = flow.outbox.awaited() else { return };
+            let allowance = self.allowance(bytes, flow.outbox.typical_rate).min(DEAD_AFTER + self.patience());
+            let since = since.max(flow.outbox.excused_at);
+            let waited = now.saturating_sub(since);
+            // A late flow is looked at again and again, each time a little later.
+            let pause = allowance.checked_sub(waited).unwrap_or(waited / 8).min(DEAD_AFTER / 8);
+            findings.review_by(now + pause.max(if self.cpu_bound { PATIENCE / 8 } else { GRANULARITY / 4 }));
+            if waited < allowance {
+                return;
             }
-            findings.all_stuck &= stuck || !was_active;
+            let Some(silence) = silence(flow, host, now) else { return flow.outbox.excused_at = now };
+            findings.is_held_up = true;
+            flow.silent |=
+                silence >= self.patience() + if flow.is_open() { DEAD_AFTER } else { Duration::ZERO };
+            if !flow.is_open() || flow.outbox.is_benched() {
+                return;
+            }
+            let overtaken =
+                self.on_time >= since + allowance / 2 && (self.is_multipath || waited >= self.patience());
+            if flow.silent || (overtaken && has_room && self.resends.take(flow.outbox.backlog())) {
+                flow.outbox.standing = Standing::Benched { by: now + allowance.div_f64(self.margin) };
+                flow.outbox.supersede(queue);
+            } else {
+                findings.in_doubt = true;
+            }
         });
-        findings.all_stuck &= findings.in_doubt;
         let is_idle = |flow: &&Flow| flow.outbox.is_active() && flow.outbox.awaited().is_none();
         if findings.in_doubt
+            && has_room
             && let Some(idle) = flows.iter().filter(is_idle).min_by_key(|flow| flow.heard)
-            && now >= newest.sent_at + self.probe_timeout() / 2
+            && now >= idle.heard + self.round_trip + GRANULARITY
         {
             flows.send(idle.id, Frame::Probe { filler: 0 }, queue.features, now);
         }

@@ -74,7 +74,11 @@ pub(in crate::protocol) struct Outbox {
     asked: u64,
     /// When it last took a chunk, or opened.
     pub(super) used_at: Time,
+    /// When it was last late with nothing in flight, which is the receiver's doing and not the path's.
+    pub(super) excused_at: Time,
     pub(super) standing: Standing,
+    /// Whether its handshake met a standing queue; `None` until the kernel has been asked.
+    pub(super) met_queue: Option<bool>,
     pub estimate: Estimate,
     /// The median rate of the flows on its rail.
     pub(super) typical_rate: f64,
@@ -187,8 +191,8 @@ impl Outbox {
             if let Frame::Data(chunk) = &entry.frame {
                 queue.handle_delivered(chunk);
             }
-            if entry.wants_ack() && (entry.alone || entry.frame.payload() == 0) {
-                self.estimate.sample_round_trip(now.saturating_sub(entry.queued_at));
+            if entry.wants_ack() {
+                self.estimate.sample_round_trip(now.saturating_sub(entry.queued_at), entry.alone);
             }
         }
         let (bytes, took) = (self.acked - before, now.saturating_sub(since));

@@ -44,9 +44,10 @@ impl Estimate {
         }
     }
 
-    /// Falls at once, and at most doubles: a late receiver says nothing about the path.
-    pub(super) fn sample_round_trip(&mut self, took: Duration) {
-        self.round_trip = Some(self.round_trip.map_or(took, |known| took.min(2 * known + epoch(known) / 8)));
+    /// Falls at once, and rises only halfway: a late receiver says nothing about the path.
+    pub(super) fn sample_round_trip(&mut self, took: Duration, alone: bool) {
+        let rise = |known: Duration| if alone { known.max(took / 2) } else { known };
+        self.round_trip = Some(self.round_trip.map_or(took, |known| took.min(rise(known))));
     }
 
     /// At the end of an epoch, the lower of its rate and the one before's. Neither a burst nor a

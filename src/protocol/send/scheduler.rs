@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use super::queue::Queue;
-use super::rate::epoch;
 use crate::protocol::features::Features;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::frame::Frame;
@@ -23,12 +22,23 @@ pub(super) struct Scheduler {
     unasked_chunks: u64,
     /// The most that a flow of the interface is known to carry, in bytes a second.
     pub peak_rate: f64,
+    /// Whether the comm is meant to have one flow.
+    pub is_lone: bool,
     pub round_trip: Duration,
+    /// Whether that flow is left to TCP altogether, with no window above it.
+    pub is_plain: bool,
+}
+
+fn chunk_at(rate: f64) -> u32 {
+    (rate * CHUNK_TIME.as_secs_f64()) as u32
 }
 
 /// No flow is planned above the typical rate: a rested one has only been lucky with a shaper's burst.
-fn planned_rate(flow: &Flow) -> f64 {
-    flow.outbox.estimate.rate().map_or(flow.outbox.typical_rate, |rate| rate.min(flow.outbox.typical_rate))
+fn planned_rate(flow: &Flow, peak: f64) -> f64 {
+    flow.outbox
+        .estimate
+        .rate()
+        .map_or(flow.outbox.typical_rate, |rate| rate.min(flow.outbox.typical_rate.max(peak)))
 }
 
 impl Scheduler {
@@ -40,25 +50,22 @@ impl Scheduler {
         now: Time,
     ) {
         queue.admit();
+        // A lone flow has nothing to balance, so it takes larger chunks and holds more of them.
+        let smallest = if self.is_lone { 2 * MIN_CHUNK } else { MIN_CHUNK };
+        let smallest_stripe = chunk_at(self.peak_rate).max(MIN_CHUNK) / 2;
         while let Some((message, unsent)) = queue.next_unsent() {
             let active = flows.iter().filter(|flow| flow.outbox.is_active()).count() as u32;
-            // A lone flow has nothing to balance, so it takes larger chunks and holds more of them.
-            let scale = if active == 1 { 2 } else { 1 };
-            let stripe = unsent.total().div_ceil(active.max(1)).max(MIN_CHUNK / 2);
-            let size = |flow: &Flow| {
-                ((flow.outbox.typical_rate * CHUNK_TIME.as_secs_f64()) as u32)
-                    .max(scale * MIN_CHUNK)
-                    .min(stripe)
-            };
+            let stripe = unsent.total().div_ceil(active.max(1)).max(smallest_stripe);
+            let size = |flow: &Flow| chunk_at(flow.outbox.typical_rate).max(smallest).min(stripe);
             let finish = |flow: &Flow| {
                 (flow.outbox.backlog() + u64::from(size(flow).min(unsent.total()))) as f64
-                    / planned_rate(flow)
+                    / planned_rate(flow, self.peak_rate)
             };
             let candidates = flows.iter_mut().filter(|it| it.outbox.is_active()).map(|it| (finish(it), it));
             let rested = |flow: &Flow| flow.outbox.used_at;
             let best = candidates.min_by(|a, b| a.0.total_cmp(&b.0).then(rested(a.1).cmp(&rested(b.1))));
             let Some((_, flow)) = best else { break };
-            let window = self.window(flow).max((2 * scale * scale * MIN_CHUNK).into());
+            let window = self.window(flow).max((2 * smallest).into());
             // When the best flow is full, waiting for it beats using a worse one.
             let Some(bytes) = unsent.first_run(size(flow)).filter(|_| flow.outbox.backlog() < window) else {
                 break;
@@ -70,7 +77,7 @@ impl Scheduler {
             self.unasked_chunks += 1;
             chunk.wants_ack = !chunk.is_eager()
                 || resent > 0
-                || (active > 1 && chunk.len as usize >= BULK)
+                || (!self.is_lone && chunk.len as usize >= BULK)
                 || flow.outbox.unasked() + u64::from(chunk.len) >= (window / 2).min(EAGER_RING as u64 / ring)
                 || self.unasked_chunks >= MESSAGE_WINDOW / 3;
             if chunk.wants_ack {
@@ -83,8 +90,11 @@ impl Scheduler {
         }
     }
 
-    /// Four round trips at the best known rate, so that TCP sets the pace and this never does.
+    /// A flow holds just over a round trip's worth, so that little is caught in it if its path turns bad.
     fn window(&self, flow: &Flow) -> u64 {
-        (self.peak_rate.max(flow.outbox.typical_rate) * epoch(self.round_trip).as_secs_f64()) as u64
+        if self.is_plain {
+            return u64::MAX;
+        }
+        (planned_rate(flow, self.peak_rate) * (self.round_trip + 2 * CHUNK_TIME).as_secs_f64()) as u64
     }
 }

@@ -4,24 +4,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::budget::{FlowBudget, Report, Share};
+use super::capacity::GAIN;
 use super::loss::{GRANULARITY, LossDetector};
 use super::outbox::Standing;
 use super::paths;
 use super::queue::Queue;
 use super::rate::epoch;
 use super::scheduler::{MIN_CHUNK, Scheduler};
-use crate::protocol::backoff::Backoff;
+use super::spare::Spare;
 use crate::protocol::failure::Failure;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::flow_id::FlowId;
 use crate::protocol::frame::{Ack, Frame};
 use crate::protocol::host::{Host, Region, Time};
-use crate::protocol::limits::BULK;
+use crate::protocol::limits::{BULK, LONG_PATH};
 use crate::protocol::pool::Pool;
 use crate::protocol::tally::{Tally, Wait};
 use crate::protocol::transfer::Batch;
 
-/// A send waits this long for its acknowledgement before it is copied: about what a copy takes.
+/// A send waits at least this long for its acknowledgement before it is copied: about what a copy takes.
 const COPY_AFTER: Duration = Duration::from_micros(200);
 /// A standby flow is closed once the comm has worked for this long without it...
 const UNUSED_AFTER: Duration = Duration::from_secs(1);
@@ -41,13 +42,10 @@ pub(in crate::protocol) struct Sender<R> {
     max_flows: usize,
     /// How many flows each rail should have.
     wanted: usize,
-    /// A new flow is wanted, to show whether those that are stuck have a bad path or a busy peer.
-    wants_spare: bool,
-    next_spare: Backoff,
+    spare: Spare,
     in_doubt: bool,
-    /// A dialled flow whose round trip has yet to be compared with the shortest that TCP has seen.
-    newcomer: Option<FlowId>,
-    shortest_trip: Duration,
+    is_held_up: bool,
+    cpu_bound: bool,
     /// The oldest send that is not done, and since when it has only awaited its acknowledgement.
     unacknowledged: Option<(u64, Time)>,
     /// When the receiver last had news, or the sender began to need some.
@@ -70,11 +68,10 @@ impl<R: Region> Sender<R> {
             rails,
             max_flows,
             wanted: 1,
-            wants_spare: false,
-            next_spare: Backoff::default(),
+            spare: Spare::default(),
             in_doubt: false,
-            newcomer: None,
-            shortest_trip: Duration::MAX,
+            is_held_up: false,
+            cpu_bound: false,
             unacknowledged: None,
             news_at: Time::ZERO,
             asked_at: None,
@@ -83,7 +80,8 @@ impl<R: Region> Sender<R> {
     }
 
     pub fn waiting_for(&self) -> Wait {
-        match (self.queue.done < self.queue.posted(), self.queue.waits_for_receive()) {
+        // Credit comes with acknowledgements, so it is stale while the network holds those up.
+        match (self.queue.done < self.queue.posted(), self.queue.waits_for_receive() && !self.is_held_up) {
             (false, _) => Wait::Nothing,
             (true, true) => Wait::Peer,
             (true, false) => Wait::Network,
@@ -109,12 +107,22 @@ impl<R: Region> Sender<R> {
         let working = if is_busy { flows.iter().filter(|flow| flow.outbox.is_active()).count() } else { 0 };
         self.budget.set_working(&mut self.share, working, now);
         let oldest = self.queue.done;
-        self.unacknowledged = (!self.loss.cpu_bound && self.queue.can_finish_early())
+        self.unacknowledged = (!self.cpu_bound && self.queue.can_finish_early())
             .then(|| self.unacknowledged.filter(|it| it.0 == oldest).unwrap_or((oldest, now)));
         match self.unacknowledged {
-            Some((_, since)) => Some(since + COPY_AFTER),
+            Some((_, since)) => Some(self.copy_at(since, flows).min(now + self.loss.probe_timeout())),
             None => self.queue.has_undelivered().then(|| now + self.loss.probe_timeout()),
         }
+    }
+
+    /// A copy lets NCCL post more, which gains nothing until the flows are about to run dry. On a long
+    /// path the measured rate lags too far behind TCP's window to tell when that is.
+    fn copy_at(&self, since: Time, flows: &Flows) -> Time {
+        if self.loss.round_trip >= LONG_PATH {
+            return since + COPY_AFTER;
+        }
+        let work = Duration::from_secs_f64(self.queue.bytes_under_way() as f64 / paths::total_rate(flows));
+        since + work.saturating_sub(2 * self.loss.round_trip).max(COPY_AFTER)
     }
 
     /// Takes the comm out of the interface's count, when it will send no more.
@@ -157,13 +165,17 @@ impl<R: Region> Sender<R> {
     ) -> Result<bool, Failure> {
         let Some(flow) = flows.get_mut(id) else { return Ok(false) };
         let delivery = flow.outbox.handle_consumed(ack.consumed, &mut self.queue, now);
-        let mut needs_review = self.in_doubt || flow.outbox.is_benched();
+        let mut needs_review = self.in_doubt || !flow.outbox.is_active();
         if let Some(delivery) = delivery.map_err(Failure::Violation)? {
             let sustained =
                 flow.outbox.estimate.sustained_rate(delivery.bytes, epoch(self.loss.round_trip), now);
             self.report.fastest = self.report.fastest.max(sustained.unwrap_or(0.0));
+            self.report.backlogged |= now > delivery.sent_at + 2 * self.loss.round_trip;
             self.budget.handle_delivered(delivery.bytes);
             self.loss.handle_delivery(flow, delivery, now);
+            if flow.outbox.is_active() && flow.outbox.backlog() == 0 && self.queue.next_unsent().is_none() {
+                self.spare.handle_idle_flow();
+            }
             needs_review |= delivery.bytes >= BULK as u64 && now >= self.report_at;
         }
         self.handle_counts(ack.received, ack.posted, tally, now)?;
@@ -191,11 +203,7 @@ impl<R: Region> Sender<R> {
         let longest = self.loss.patience().max(self.loss.round_trip);
         flow.outbox.estimate.round_trip = handshake.map(|took| (took / 2).min(longest));
         flow.outbox.used_at = now;
-        self.newcomer = handshake.map(|_| id);
         let rail = flow.rail;
-        if std::mem::take(&mut self.wants_spare) {
-            flows.send(id, Frame::Probe { filler: MIN_CHUNK }, self.queue.features, now);
-        }
         self.arrange(flows, rail);
     }
 
@@ -224,20 +232,26 @@ impl<R: Region> Sender<R> {
         tally: &mut Tally,
         now: Time,
     ) -> Option<Time> {
-        self.loss.cpu_bound = host.cpu_bound();
+        self.cpu_bound = host.cpu_bound();
+        self.loss.cpu_bound = self.cpu_bound && self.scheduler.is_lone;
+        self.judge_new_flows(flows, host, now);
         self.update_share(host, now);
-        if self.unacknowledged.take_if(|(_, since)| now >= *since + COPY_AFTER).is_some() {
+        self.loss.is_multipath = self.share.is_multipath;
+        if self.unacknowledged.is_some_and(|(_, since)| now >= self.copy_at(since, flows)) {
+            self.unacknowledged = None;
             while self.queue.can_finish_early() && self.queue.finish_early() {}
         }
         (0..self.rails).for_each(|rail| self.arrange(flows, rail));
-        let mut findings = self.loss.review(flows, &mut self.queue, host, now);
-        self.in_doubt = findings.in_doubt;
-        self.wants_spare &= findings.all_stuck;
-        if findings.all_stuck && now >= self.next_spare.not_before && !self.budget.is_well_used(now) {
-            self.wants_spare = true;
-            self.next_spare.wait(self.loss.patience(), now);
+        let utilization = self.share.utilization.filter(|_| self.share.is_busy());
+        let has_room = self.share.is_multipath || utilization.is_none_or(|share| share * GAIN < 1.0);
+        self.loss.expected_rate = if has_room { self.share.peak_rate / 2.0 } else { 0.0 };
+        let mut findings = self.loss.review(flows, &mut self.queue, host, has_room, now);
+        (self.in_doubt, self.is_held_up) = (findings.in_doubt, findings.is_held_up);
+        let may_try = || self.budget.may_try_spare(epoch(self.loss.round_trip), now);
+        if let Some(at) = self.spare.review(flows, host, utilization, may_try, self.loss.patience(), now) {
+            findings.review_by(at);
         }
-        (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted));
+        (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted, self.share.is_multipath));
         self.close_flows(flows, host, tally, now);
         if self.queue.has_undelivered() {
             // What the receiver volunteers may be lost with a flow.
@@ -254,16 +268,28 @@ impl<R: Region> Sender<R> {
         findings.next_review
     }
 
-    fn update_share(&mut self, host: &impl Host, now: Time) {
-        if let Some(trip) = self.newcomer.take().and_then(|id| host.min_round_trip(id)) {
-            self.shortest_trip = self.shortest_trip.min(trip);
-            let queued = trip > 2 * self.shortest_trip + COPY_AFTER;
-            self.report.queued = Some(queued && self.report.queued.unwrap_or(true));
+    fn judge_new_flows(&mut self, flows: &mut Flows, host: &impl Host, now: Time) {
+        while let Some((id, met_queue)) = paths::judge_new_flow(flows, host) {
+            *if met_queue { &mut self.report.queued } else { &mut self.report.unqueued } += 1;
+            if self.spare.handle_new_flow(id, met_queue) {
+                flows.send(id, Frame::Probe { filler: MIN_CHUNK }, self.queue.features, now);
+            }
         }
+    }
+
+    fn update_share(&mut self, host: &impl Host, now: Time) {
         if now >= self.report_at && self.share.is_busy() {
             let epoch = epoch(self.loss.round_trip);
             self.report_at = now + epoch / 4;
-            self.budget.update(&mut self.share, std::mem::take(&mut self.report), epoch, host, now);
+            self.report.votes = std::mem::take(&mut self.spare.votes);
+            self.budget.update(
+                &mut self.share,
+                std::mem::take(&mut self.report),
+                self.rails,
+                epoch,
+                host,
+                now,
+            );
             self.scheduler.peak_rate = self.share.peak_rate;
         }
         let needs_few = self.is_idle(now) || host.spare_flows() < 0;
@@ -272,19 +298,16 @@ impl<R: Region> Sender<R> {
     }
 
     fn arrange(&mut self, flows: &mut Flows, rail: usize) {
-        // A flow that was slow once gets no chunks, and so no chance to show that it has recovered.
-        let stale = self.posted_at.unwrap_or_default().saturating_sub(2 * self.loss.patience());
-        let latest = flows.iter().map(|flow| flow.outbox.used_at).max().unwrap_or_default();
-        for flow in flows
-            .iter_mut()
-            .filter(|flow| flow.outbox.used_at < stale.min(latest.saturating_sub(2 * self.loss.patience())))
-        {
-            flow.outbox.estimate.forget_rate();
-        }
-        paths::select(flows, rail, self.wanted);
+        paths::forget_stale_rates(flows, 2 * self.loss.patience());
+        paths::select(flows, rail, self.wanted, self.share.is_multipath);
         paths::share_typical_rate(flows, rail);
         self.loss.round_trip = paths::round_trip(flows).unwrap_or(self.loss.round_trip);
+        self.scheduler.is_lone = self.wanted * self.rails == 1;
         self.scheduler.round_trip = self.loss.round_trip;
+        // A trial's flows need chunks that the first has not taken. On a long path trials are slow to come.
+        let awaits_trial =
+            (self.share.flows == 0 || self.share.is_trial_due) && self.loss.round_trip < LONG_PATH / 2;
+        self.scheduler.is_plain = self.scheduler.is_lone && !awaits_trial;
     }
 
     fn close_flows(&mut self, flows: &mut Flows, host: &impl Host, tally: &mut Tally, now: Time) {
@@ -292,7 +315,7 @@ impl<R: Region> Sender<R> {
             while let Some(id) = flows.find(|flow| paths::is_condemned(flow, now)) {
                 tally.replacements += 1;
                 self.loss.handle_replaced();
-                self.next_spare = Backoff::default();
+                self.spare.handle_replaced();
                 self.discard(flows, id);
             }
         } else if let Some(flow) = flows.iter_mut().find(|flow| flow.is_open() && !flow.silent) {
@@ -317,11 +340,11 @@ impl<R: Region> Sender<R> {
     pub fn missing(&self, flows: &Flows, rail: usize, is_open: bool, now: Time) -> (usize, bool) {
         let usable = paths::usable(flows, rail, now);
         let wanted = if self.is_idle(now) || !is_open { 0 } else { self.wanted };
-        (wanted.saturating_sub(usable).max(self.wants_spare.into()), usable > 0)
+        (wanted.saturating_sub(usable).max(self.spare.is_wanted().into()), usable > 0)
     }
 
     pub fn may_dial(&self, host: &impl Host, now: Time) -> bool {
-        (self.wants_spare || host.spare_flows() > 0) && self.budget.may_dial(now)
+        (self.spare.is_wanted() || host.spare_flows() > 0) && self.budget.may_dial(now)
     }
 
     fn discard(&mut self, flows: &mut Flows, id: FlowId) {

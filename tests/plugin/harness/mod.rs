@@ -6,7 +6,6 @@ mod network;
 mod pair;
 mod rank;
 mod stream;
-mod turns;
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +16,6 @@ pub use network::{Flow, Host, Network, can_make_namespaces};
 pub use pair::Pair;
 pub use rank::{Job, Rank, Settings};
 pub use stream::{Stream, Traffic};
-pub use turns::run_alone;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

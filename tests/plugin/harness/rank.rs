@@ -126,7 +126,6 @@ impl Rank {
     }
 
     fn spawn(wrapper: &[&str], host: Option<&Host>, settings: Settings) -> Self {
-        super::turns::run_beside_others();
         let executable = std::env::current_exe().unwrap();
         let words = [wrapper, &[executable.to_str().unwrap()]].concat();
         let (channel, far_end) = UnixStream::pair().unwrap();

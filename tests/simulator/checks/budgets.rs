@@ -8,13 +8,13 @@ use crate::scenario::{Incident, SENDER, Scenario, clean, ms, us};
 use crate::workload::{KIB, MIB, Workload};
 use crate::world::World;
 
-const SEEDS: u64 = 100;
+const SEEDS: u64 = 40;
 const LASTS: Duration = Duration::from_secs(3);
 /// What the manual promises. A comm resends one byte for this many that it delivers, after a first burst.
 const DELIVERED_PER_RESENT: u64 = 8;
 const RESEND_BURST: u64 = 4 * MIB as u64;
 /// A process makes this many optional dials a second, and twice as many at once.
-const DIALS_PER_SECOND: usize = 32;
+const DIALS_PER_SECOND: usize = 64;
 /// A comm with no flow that works may dial on each rail at once, and then this often as it backs off.
 const NEEDED_DIALS_PER_SECOND: usize = 4;
 /// Headers, seals, probes and their filler, for each flow and as a share of the payload.

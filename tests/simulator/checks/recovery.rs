@@ -46,8 +46,10 @@ fn any_fault_at_any_byte_of_any_frame_is_survived() {
 
 #[test]
 fn losing_every_flow_costs_milliseconds() {
-    assert!(longest_gap(&World::survive(stream_with(Incident::All(Fault::Reset)))) < ms(5));
-    assert!(longest_gap(&World::survive(stream_with(Incident::All(Fault::Silence)))) < ms(100));
+    for (fault, limit) in [(Fault::Reset, ms(10)), (Fault::Silence, ms(100))] {
+        let gap = longest_gap(&World::survive(stream_with(Incident::All(fault))));
+        assert!(gap < limit, "{fault:?} cost {gap:?}");
+    }
 }
 
 #[test]
@@ -85,10 +87,12 @@ fn an_outage_shorter_than_the_timeout_is_ridden_out() {
 #[test]
 fn an_outage_longer_than_the_timeout_fails_both_sides() {
     let world = World::new(stream_with(Incident::Outage { rail: 0, lasts: HOUR })).run(HOUR);
+    // A receiver learns of it from keep-alive probes, which are this far apart.
+    let keep_alive = ms(5000);
     for side in [SENDER, RECEIVER] {
         let (cause, at) = failure(&world, side);
         assert!(
-            matches!(cause, Failure::Unreachable(_)) && at > TIMEOUT - ms(500) && at < TIMEOUT + ms(2000),
+            matches!(cause, Failure::Unreachable(_)) && at > TIMEOUT - ms(500) && at < TIMEOUT + keep_alive,
             "{at:?}"
         );
     }

@@ -11,6 +11,8 @@ use crate::world::World;
 const SEEDS: u64 = 12;
 /// Trials may come and go at first. After this long, flows at work are counted in so many spells.
 const SETTLING: Duration = ms(2000);
+/// A stall can feign a trial's gain, and until the check of it a chunk or two may be resent.
+const RESENT_WHILE_SETTLING: u64 = 128 * KIB as u64;
 const SPELLS: u32 = 9;
 const SPELL: Duration = ms(250);
 /// More than it takes to probe a spare flow.
@@ -53,6 +55,9 @@ fn assert_restraint(seed: u64, make: fn(&mut Random, Network) -> Scenario) {
     let network = random_network(&mut random);
     let mut world = World::new(Scenario { seed, ..make(&mut random, network.clone()) }).run(SETTLING);
     let (comms, delivered) = (world.senders().count(), world.delivered());
+    let resent = |world: &World| world.senders().map(|it| it.tally(world.now()).resent_bytes).sum::<u64>();
+    let resent_early = resent(&world);
+    assert!(resent_early <= RESENT_WHILE_SETTLING, "{resent_early} bytes resent at first, on {network:?}");
     let mut crowded_spells = vec![0; comms];
     for spell in 1..=SPELLS {
         let written = |it: &Connection| it.sockets[SENDER].sender.written;
@@ -65,9 +70,8 @@ fn assert_restraint(seed: u64, make: fn(&mut Random, Network) -> Scenario) {
         crowded_spells.iter_mut().zip(at_work).for_each(|(spells, flows)| *spells += u32::from(flows > 1));
     }
     let crowded_spells = crowded_spells.into_iter().max().unwrap_or(0);
-    let tallies = || world.senders().map(|sender| sender.tally(world.now()));
-    let resent: u64 = tallies().map(|it| it.resent_bytes).sum();
-    let replaced: u64 = tallies().map(|it| it.replacements).sum();
+    let resent = resent(&world) - resent_early;
+    let replaced: u64 = world.senders().map(|it| it.tally(world.now()).replacements).sum();
     assert!(world.delivered() > delivered, "nothing moves on {network:?}");
     assert!(
         resent == 0 && replaced == 0 && crowded_spells <= SPELLS / 2,

@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
-use crate::net::{Cap, Fault};
-use crate::scenario::{Incident, RECEIVER, SENDER, Scenario, clean, ms, us};
+use crate::net::{Cap, Fault, Network};
+use crate::rows;
+use crate::scenario::{Incident, RECEIVER, SENDER, Scenario, Transport, clean, ms, us};
 use crate::workload::{MIB, Message, Workload};
 use crate::world::World;
 
@@ -115,4 +116,42 @@ fn flows_that_turn_slow_among_many_cost_little() {
         (0..100).map(|dial| (dial % 3 == 2).then_some((SENDER, 4 * MIB, Fault::Slow))).collect();
     let Figures { gbit, resent, .. } = measure(scenario, ms(1000), ms(3000));
     assert!(gbit > 3.5 && resent < 0.03, "{gbit} Gbit/s, {resent} resent");
+}
+
+/// A rank can send only as fast as it receives, so each must grow while its neighbours hold it back.
+#[test]
+fn every_rank_of_a_long_ring_grows_on_capped_flows() {
+    let (hosts, settled) = (16, ms(3000));
+    let network = Network { cap: Some(Cap::Queued(200e6)), ..clean(1e9) };
+    let world = World::new(Scenario::new(network, Workload::new(hosts, 2).ring(MIB))).run(settled);
+    let before = world.delivered();
+    let gbit = (world.run(settled + ms(500)).delivered() - before) as f64 * 8e-9 / 0.5 / hosts as f64;
+    assert!(gbit > 0.85, "{gbit} Gbit/s a host");
+}
+
+#[test]
+fn a_training_step_is_about_as_quick_as_on_socket_and_far_quicker_on_bad_paths() {
+    // Each beside the tuning of Socket that is best on it, but for `ecmp`, where four sockets beat Braid.
+    for (row, sockets, least_speed) in [
+        ("dlrm lan", 1, 0.9),
+        ("dlrm zone", 1, 0.9),
+        ("dlrm ecmp", 1, 1.3),
+        ("dlrm slow-host", 1, 0.9),
+        ("dlrm hotspot", 4, 2.0),
+    ] {
+        let [socket, braid] =
+            [Transport::Socket(sockets), Transport::Braid].map(|it| rows::measure(row, it, 3));
+        let speed = socket.time.div_duration_f64(braid.time);
+        assert!(speed > least_speed, "{row}: {braid:?} against {socket:?}");
+    }
+}
+
+#[test]
+fn an_all_to_all_on_small_buffers_carries_no_extra_bytes_and_dials_little() {
+    let [socket, braid] =
+        [Transport::Socket(1), Transport::Braid].map(|it| rows::measure("all-to-all lan", it, 3));
+    assert!(
+        braid.carried < 1.03 * socket.carried && braid.dials_per_host <= 150,
+        "{braid:?} against {socket:?}"
+    );
 }

@@ -46,7 +46,7 @@ pub struct Socket {
     pub heard: Time,
     pub cap_queue: Queue,
     /// Its place in the host's fair queue.
-    pub turn: usize,
+    pub turn: u64,
     /// The earliest event that will look at its timer.
     pub armed: Option<Time>,
 }

@@ -71,7 +71,7 @@ pub struct Kernel {
     down_until: Vec<Time>,
     /// Segments that pass before the next random loss.
     until_loss: usize,
-    events: Agenda<Time, Event>,
+    events: Agenda<Event>,
     random: Random,
 }
 
@@ -118,7 +118,7 @@ impl Kernel {
         }
         self.connections.push(it);
         let delay = if self.lost_syns.contains(&connection) { SYN_TIMEOUT } else { Duration::ZERO };
-        self.events.push(self.now + delay, Event::Syn { connection });
+        self.events.schedule(self.now + delay, Event::Syn { connection });
         connection
     }
 
@@ -204,7 +204,7 @@ impl Kernel {
         self.switch.change(change, self.now);
         for connection in 0..self.connections.len() {
             if self.cut_off_since(connection) == Some(self.now) {
-                self.events.push(self.now + KEEPALIVE_DEATH, Event::Keepalive { connection });
+                self.events.schedule(self.now + KEEPALIVE_DEATH, Event::Keepalive { connection });
             }
         }
     }
@@ -230,7 +230,7 @@ impl Kernel {
         };
         let (from, until) = it.blocked_at(now).unwrap_or((now, now));
         it.blocked = Some((from, until.max(now.saturating_add(lasts))));
-        self.events.push(now + KEEPALIVE_DEATH, Event::Keepalive { connection });
+        self.events.schedule(now + KEEPALIVE_DEATH, Event::Keepalive { connection });
         if fault == Fault::HalfReset {
             self.break_off(connection, side);
         }
@@ -251,12 +251,12 @@ impl Kernel {
     }
 
     pub fn next_event(&self) -> Option<Time> {
-        self.events.first()
+        self.events.next_time()
     }
 
     /// Moves the clock to the next event, and handles it.
     pub fn step(&mut self) {
-        let Some((now, event)) = self.events.pop() else { return };
+        let Some((now, event)) = self.next_event().zip(self.events.pop()) else { return };
         self.now = now;
         match event {
             Event::Packet(packet, hop) => self.forward(packet, hop),
@@ -267,7 +267,7 @@ impl Kernel {
                 if !socket.connected && !socket.closed && socket.error.is_none() {
                     it.dialed_at = now;
                     self.send(Packet { connection, side, kind: Kind::Syn });
-                    self.events.push(now + SYN_TIMEOUT, Event::Syn { connection });
+                    self.events.schedule(now + SYN_TIMEOUT, Event::Syn { connection });
                 }
             }
             Event::Timer { connection, side } => {
@@ -284,7 +284,7 @@ impl Kernel {
             Event::Cut { connection, side } => match self.connections[connection].blocked_at(now) {
                 None if self.cut_off_since(connection).is_none() => self.break_off(connection, side),
                 // The next probe after the stall draws a reset.
-                Some((_, until)) if until < Time::MAX => self.events.push(until, event),
+                Some((_, until)) if until < Time::MAX => self.events.schedule(until, event),
                 _ => {}
             },
             Event::Keepalive { connection } => {
@@ -303,7 +303,7 @@ impl Kernel {
 
     /// Sends a side a FIN or a reset.
     fn cut(&mut self, connection: usize, side: usize) {
-        self.events.push(self.now + self.switch.delay, Event::Cut { connection, side });
+        self.events.schedule(self.now + self.switch.delay, Event::Cut { connection, side });
     }
 
     fn break_off(&mut self, connection: usize, side: usize) {
@@ -349,7 +349,7 @@ impl Kernel {
             && socket.armed.is_none_or(|armed| at < armed)
         {
             socket.armed = Some(at);
-            self.events.push(at, Event::Timer { connection, side });
+            self.events.schedule(at, Event::Timer { connection, side });
         }
         if socket.wants_room && socket.sender.is_writable() {
             self.ready.push_back((connection, side));
@@ -367,7 +367,7 @@ impl Kernel {
 
     fn pass(&mut self, packet: Packet, hop: Hop, at: Time) {
         if at > self.now {
-            self.events.push(at, Event::Packet(packet, hop))
+            self.events.schedule(at, Event::Packet(packet, hop))
         } else {
             self.forward(packet, hop)
         }
@@ -384,7 +384,7 @@ impl Kernel {
             }
         }
         match self.nics[interface].next_departure() {
-            Some(at) => self.events.push(at, Event::LinkFree { interface }),
+            Some(at) => self.events.schedule(at, Event::LinkFree { interface }),
             None => self.nics[interface].serving = false,
         }
     }

@@ -8,14 +8,14 @@ use super::queue::Queue;
 use crate::agenda::Agenda;
 
 /// A connection that has rested may send this much ahead of the others, as under `fq`.
-const QUANTUM: usize = 3000;
+const QUANTUM: u64 = 3000;
 
 pub struct Nic {
     link: Queue,
     fifo: bool,
     /// By start-time fair queueing: a packet's key is the bytes that its connection has had before it.
-    waiting: Agenda<usize, Packet>,
-    round: usize,
+    waiting: Agenda<Packet>,
+    round: u64,
     /// It is being emptied, or will be when the link is free.
     pub serving: bool,
     pub sent_bytes: u64,
@@ -28,9 +28,9 @@ impl Nic {
     }
 
     /// `turn` is the connection's own place in the round.
-    pub fn push(&mut self, packet: Packet, turn: &mut usize) {
+    pub fn push(&mut self, packet: Packet, turn: &mut u64) {
         let start = if self.fifo { 0 } else { self.round.saturating_sub(QUANTUM).max(*turn) };
-        *turn = start + packet.size();
+        *turn = start + packet.size() as u64;
         self.waiting.push(start, packet);
     }
 
@@ -40,7 +40,7 @@ impl Nic {
 
     pub fn pop(&mut self, now: Time) -> Option<Packet> {
         self.next_departure().filter(|&at| at <= now)?;
-        let (start, packet) = self.waiting.pop()?;
+        let (start, packet) = self.waiting.first().zip(self.waiting.pop())?;
         self.round = self.round.max(start);
         self.sent_bytes += packet.size() as u64;
         self.link.push(packet.size(), now);

@@ -72,8 +72,6 @@ pub struct Sender {
     probed: bool,
     backoff: u32,
     pub timeouts: u32,
-    /// How long bytes have waited on the network rather than on the peer's window, and since when they do now.
-    on_network: (Duration, Option<Time>),
 }
 
 impl Sender {
@@ -103,7 +101,6 @@ impl Sender {
             probed: false,
             backoff: 0,
             timeouts: 0,
-            on_network: (Duration::ZERO, None),
         };
         sender.grow_buffer();
         sender
@@ -150,17 +147,9 @@ impl Sender {
         first.saturating_mul(2_u32.saturating_pow(self.backoff)).min(self.options.rto_max)
     }
 
-    /// `tcpi_busy_time` less `tcpi_rwnd_limited`.
-    pub fn time_on_network(&self, now: Time) -> Duration {
-        self.on_network.0 + self.on_network.1.map_or(Duration::ZERO, |since| now - since)
-    }
-
     /// The next packet, with nothing new from offset `stop` on.
     pub fn poll_packet(&mut self, stop: usize, now: Time) -> Option<Data> {
         let end = self.written.min(stop);
-        let waits_for_window = self.sent == self.window_end && self.unsent() > 0;
-        let on_network = self.acked < self.written && !waits_for_window;
-        self.on_network = (self.time_on_network(now), on_network.then_some(now));
         if self.acked < self.written {
             self.timer.get_or_insert(now);
         }

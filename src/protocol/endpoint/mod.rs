@@ -1,5 +1,8 @@
 //! One end of a comm: joins flows, dialling and liveness to a sender or a receiver.
 
+mod closing;
+mod reading;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,25 +11,19 @@ use super::failure::Failure;
 use super::features::Features;
 use super::flow::{Action, Flow, Flows, Loss, Stage};
 use super::flow_id::FlowId;
-use super::frame::{Frame, Welcome};
+use super::frame::Welcome;
 use super::handle::{Handle, Role};
 use super::host::{Host, Region, Time};
-use super::limits::HEADER_BYTES;
 use super::liveness::Liveness;
 use super::pool::Pool;
 use super::receive::receiver::Receiver;
 use super::send::budget::FlowBudget;
 use super::send::sender::Sender;
 use super::tally::{FlowReport, Tally, Wait};
-use super::transfer::{Batch, ReadPlan};
+use super::transfer::Batch;
 
-/// A closed comm that owes nothing but its farewell gives up on the answer after this long,
-/// which outlasts any outage that the default timeout would ride out.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(120);
 /// A sender replaces a flow for silence no sooner than this.
 const QUIET_AFTER: Duration = Duration::from_millis(50);
-/// Room for the acknowledgements that can gather between two polls.
-const ACK_STAGING: usize = 64 * HEADER_BYTES;
 
 #[derive(Clone, Debug)]
 pub struct Setup {
@@ -170,9 +167,9 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// Why the requests that are not done never will be. It waits for the plans that are out,
-    /// since one of them may still complete a request.
+    /// since one of them may still complete a request, and for the flows that could make more.
     pub fn failure(&self) -> Option<Failure> {
-        self.failure.filter(|_| self.lent == 0)
+        self.failure.filter(|_| self.lent == 0 && !matches!(self.life, Life::Answering { .. }))
     }
 
     pub fn is_connected(&self) -> bool {
@@ -357,114 +354,6 @@ impl<R: Region> Endpoint<R> {
         self.settle(Ok(()), now);
     }
 
-    /// Plans a read. If this returns a plan, [`handle_read`](Self::handle_read) must follow.
-    /// If not, the flow is parked, or another read is out and the driver asks again after that.
-    pub fn poll_read(&mut self, id: FlowId) -> Option<ReadPlan<R>> {
-        let flow = self.flows.get_mut(id).filter(|flow| !flow.reading)?;
-        let plan = match &mut self.side {
-            Side::Sender(_) => ReadPlan::staged(ACK_STAGING),
-            Side::Receiver(receiver) => receiver.plan_read(flow)?,
-        };
-        flow.reading = true;
-        self.lent += usize::from(plan.pinned.is_some());
-        Some(plan)
-    }
-
-    /// Takes what a read brought: `direct` bytes in the plan's buffer, and then `staged`.
-    pub fn handle_read(&mut self, id: FlowId, plan: ReadPlan<R>, direct: usize, staged: &[u8], now: Time) {
-        self.lent -= usize::from(plan.pinned.is_some());
-        if let Side::Receiver(receiver) = &mut self.side {
-            receiver.unpin(&plan);
-        }
-        if let Some(flow) = self.flows.get_mut(id) {
-            flow.reading = false;
-            if direct + staged.len() > 0 {
-                (flow.heard, flow.silent) = (now, false);
-            }
-            if let Side::Receiver(receiver) = &mut self.side {
-                receiver.handle_placed(flow, direct);
-            }
-        }
-        let result = self.parse(id, staged, now);
-        if let Side::Receiver(receiver) = &mut self.side {
-            receiver.finish_read(&mut self.flows, id, &mut self.tally);
-        }
-        self.settle(result, now);
-    }
-
-    fn parse(&mut self, id: FlowId, mut input: &[u8], now: Time) -> Result<(), Failure> {
-        while !input.is_empty()
-            && let Some(flow) = self.flows.get_mut(id)
-        {
-            if let Side::Receiver(receiver) = &mut self.side
-                && flow.inbox.in_payload()
-            {
-                receiver.handle_payload(flow, &mut input, &mut self.tally);
-                continue;
-            }
-            let Some(header) = flow.take_header(&mut input) else { break };
-            if !flow.is_open() {
-                self.handle_welcome(id, &header, now)?;
-                continue;
-            }
-            let features = Features::used_in(&header);
-            if !self.offered.contains(features) {
-                return Err(Failure::Violation("a feature that was not offered"));
-            }
-            match (&mut self.side, Frame::decode(&header).map_err(Failure::Violation)?) {
-                (
-                    Side::Receiver(receiver),
-                    frame @ (Frame::Data(_) | Frame::Seal { .. } | Frame::Probe { .. }),
-                ) => {
-                    // Parsing goes on, so that the flow stays in step and can carry the farewell.
-                    if let Err(failure) = receiver.handle_frame(flow, frame, features) {
-                        receiver.finish_read(&mut self.flows, id, &mut self.tally);
-                        self.fail(failure, now);
-                    }
-                }
-                (Side::Sender(sender), Frame::Ack(ack)) => {
-                    if sender.handle_ack(&mut self.flows, id, ack, &mut self.tally, now)? {
-                        self.wake_by(now);
-                    }
-                }
-                (side, Frame::Bye { received, oversize }) => {
-                    match side {
-                        Side::Sender(sender) => sender.handle_counts(received, 0, &mut self.tally, now)?,
-                        Side::Receiver(receiver) => {
-                            receiver.finish_read(&mut self.flows, id, &mut self.tally)
-                        }
-                    }
-                    self.failure.get_or_insert(oversize.map_or(Failure::PeerClosed, Failure::Oversize));
-                    if !matches!(self.life, Life::Answering { .. }) {
-                        self.life = Life::Answering { flow: id, since: now };
-                    }
-                }
-                _ => return Err(Failure::Violation("a frame meant for the other direction")),
-            }
-        }
-        Ok(())
-    }
-
-    fn handle_welcome(&mut self, id: FlowId, header: &[u8; HEADER_BYTES], now: Time) -> Result<(), Failure> {
-        let stranded = self.flows.is_stranded();
-        match (Welcome::decode(header), self.flows.get_mut(id)) {
-            (Some(Welcome::Admitted { queue }), Some(flow)) => {
-                (flow.stage, flow.queue) = (Stage::Open, Some(queue));
-                let (rail, handshake) = (flow.rail, now.saturating_sub(flow.born));
-                if let Side::Sender(sender) = &mut self.side {
-                    sender.queue.features = self.offered.agreed_with(header);
-                }
-                self.opened(id, rail, Some(handshake), now);
-            }
-            (Some(Welcome::Incompatible { oldest, newest }), _) => {
-                return Err(Failure::Incompatible { oldest, newest });
-            }
-            (Some(Welcome::UnknownToken), _) if stranded => return Err(Failure::PeerClosed),
-            _ => self.handle_loss(id, Loss::Refused, now),
-        }
-        Ok(())
-    }
-
     fn opened(&mut self, id: FlowId, rail: usize, handshake: Option<Duration>, now: Time) {
         self.dialer.handle_opened(rail);
         if self.life == Life::Connecting {
@@ -560,69 +449,6 @@ impl<R: Region> Endpoint<R> {
         if let Some(at) = review_at.filter(|_| !self.is_over()) {
             self.wake_by(at);
         }
-    }
-
-    fn fail(&mut self, failure: Failure, now: Time) {
-        self.failure.get_or_insert(failure);
-        // Only here can the peer still be told, or be owed anything.
-        if !matches!(failure, Failure::Abandoned | Failure::Oversize(_)) || self.life == Life::Connecting {
-            self.end(None);
-        } else if self.life == Life::Open {
-            self.life = Life::Closing { since: now };
-            self.wake_by(now);
-        }
-        match &mut self.side {
-            Side::Sender(sender) if failure == Failure::Abandoned => sender.abandon(&mut self.flows),
-            // What is whole in the stash can still be received after the peer has gone.
-            Side::Receiver(receiver) if matches!(failure, Failure::Abandoned | Failure::Oversize(_)) => {
-                receiver.stop(&mut self.flows)
-            }
-            _ => {}
-        }
-    }
-
-    fn say_farewell(&mut self, now: Time) {
-        let (only, since) = match (self.life, &self.side) {
-            (Life::Closing { .. }, Side::Sender(sender)) if sender.queue.has_undelivered() => {
-                self.life = Life::Closing { since: now };
-                return;
-            }
-            (Life::Closing { since }, _) => (None, since),
-            (Life::Answering { flow, since }, _) => (Some(flow), since),
-            _ => return,
-        };
-        let oversize = if let Some(Failure::Oversize(sizes)) = self.failure { Some(sizes) } else { None };
-        self.flows.each(|flow, dirty| {
-            if flow.is_open()
-                && only.is_none_or(|id| id == flow.id)
-                && !std::mem::replace(&mut flow.said_bye, true)
-            {
-                match &self.side {
-                    Side::Sender(sender) => flow.outbox.push(
-                        Frame::Bye { received: 0, oversize: None },
-                        sender.queue.features,
-                        now,
-                    ),
-                    Side::Receiver(receiver) => {
-                        flow.control.extend(Frame::Bye { received: receiver.received, oversize }.encode());
-                    }
-                }
-                dirty.insert(flow.id);
-            }
-        });
-        let is_written =
-            |flow: &Flow| flow.blocked || (flow.control.is_empty() && flow.outbox.unwritten() == 0);
-        if only.is_some_and(|id| self.flows.get(id).is_none_or(is_written)) || now >= since + FAREWELL_LIMIT {
-            self.end(only);
-        }
-    }
-
-    /// Closes every flow, letting what was written on `flushed` go out.
-    fn end(&mut self, flushed: Option<FlowId>) {
-        while let Some(id) = self.flows.find(|_| true) {
-            self.flows.close(id, Some(id) == flushed);
-        }
-        (self.life, self.deadline) = (Life::Over, None);
     }
 
     pub fn tally(&self, now: Time) -> Tally {

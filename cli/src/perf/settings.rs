@@ -1,0 +1,26 @@
+//! The flags that say how every rank uses its transport.
+
+use std::path::PathBuf;
+
+use clap::value_parser;
+use serde::{Deserialize, Serialize};
+
+/// NCCL's own limit.
+const MAX_CHANNELS: i64 = 64;
+
+#[derive(clap::Args, Clone, Serialize, Deserialize)]
+#[command(next_help_heading = "Transport")]
+pub struct Settings {
+    /// NCCL channels, each with connections of its own
+    #[arg(long, global = true, default_value_t = 2, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_CHANNELS))]
+    pub channels: u8,
+    /// Which of the transport's devices to use
+    #[arg(long, global = true, default_value_t = 0, value_name = "INDEX")]
+    pub(super) device: usize,
+    /// The libnccl to take NCCL's Socket transport from [default: the loader's libnccl.so.2]
+    #[arg(long, global = true, env = "BRAID_LIBNCCL", value_name = "FILE")]
+    pub(super) libnccl: Option<PathBuf>,
+    /// Give up on a rank that is absent or silent, or a transfer that stands still, for this long
+    #[arg(short = 'T', long, global = true, default_value_t = 60, value_name = "SECONDS", value_parser = value_parser!(u64).range(2..=86_400))]
+    pub(super) timeout: u64,
+}

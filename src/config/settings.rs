@@ -1,0 +1,39 @@
+//! The values that variables set.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Io {
+    Auto,
+    Uring,
+    Epoll,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ZeroCopy {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub enable: bool,
+    pub timeout: Option<Duration>,
+    pub port_range: Option<RangeInclusive<u16>>,
+    pub max_flows: usize,
+    /// `None` leaves the count, and when to use them, to Braid.
+    pub workers: Option<usize>,
+    pub cpus: Option<Vec<usize>>,
+    /// Workers stay off the CPUs below this one.
+    pub first_cpu: usize,
+    pub placement: bool,
+    pub io: Io,
+    pub zero_copy: ZeroCopy,
+    pub zero_copy_min: usize,
+    pub stats: bool,
+}
+
+/// Stores a value, or returns `None` and changes nothing if it is not acceptable.
+pub(super) type Apply = fn(&mut Settings, &str) -> Option<()>;
