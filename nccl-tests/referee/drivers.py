@@ -38,7 +38,7 @@ def compiled(source: str, *flags: str) -> str:
     def build(program: Path) -> None:
         run("gcc", "-O2", *flags, "-o", program, HERE / source, "-ldl")
 
-    return cached_program(Path(source).stem, [HERE / source, HERE / "ranks.h"], build)
+    return cached_program(Path(source).stem, [HERE / source, *sorted(HERE.glob("*.h"))], build)
 
 
 def libnccl(version: str) -> tuple[Path, Path]:
@@ -92,4 +92,4 @@ def prepare(abi: int, env: Environment) -> tuple[str, Environment]:
         "ADAPTER": f"getNcclNet_v{abi}",
         "LOG": "ncclDebugLog",
     }
-    return compiled("drive.c"), env | {f"REF_AT_{key}": at[name] for key, name in wanted.items()}
+    return compiled("drive.c", "-rdynamic"), env | {f"REF_AT_{key}": at[name] for key, name in wanted.items()}
