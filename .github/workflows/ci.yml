@@ -22,6 +22,14 @@ jobs:
       options: --privileged --init
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The last release is built from the history.
+          fetch-depth: 0
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/braid-ci
+          key: tools-${{ hashFiles('.ci/*') }}
+          restore-keys: tools-
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
