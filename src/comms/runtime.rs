@@ -89,6 +89,7 @@ impl Service for Runtime {
         if now >= self.sweep_at.get() {
             self.sweep_at.set(now + SWEEP_EVERY);
             self.directory.pairings().iter().for_each(|pairing| pairing.connection.economize());
+            self.reactor.pool.trim();
             let ended = self.directory.sweep();
             let process = Process {
                 version: VERSION.into(),

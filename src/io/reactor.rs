@@ -41,7 +41,7 @@ pub(crate) struct Reactor {
     pub workers: Workers,
     /// By the name of NCCL's device.
     budgets: Mutex<HashMap<String, Arc<FlowBudget>>>,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
     /// How many more flows senders may have, beyond the first of each.
     spare_flows: AtomicIsize,
     shortage_until: SharedTime,

@@ -45,6 +45,14 @@ impl Pool {
         self.take_within(POOL_BYTES, len)
     }
 
+    /// Frees half of the blocks that are not in use, so that a burst's memory does not stay for good.
+    pub(crate) fn trim(&self) {
+        let Stock { free, bytes } = &mut *lock(&self.0);
+        for blocks in free {
+            *bytes -= blocks.drain(blocks.len() / 2..).map(|block| block.len() - LINE).sum::<usize>();
+        }
+    }
+
     fn take_within(self: &Arc<Self>, limit: usize, len: usize) -> Option<Block> {
         let (size, mut stock) = (capacity(len), lock(&self.0));
         let reused = stock.free[size.ilog2() as usize].pop();
@@ -103,6 +111,17 @@ mod tests {
         let first = pool.take(1000).as_ptr();
         let again = pool.take(600);
         assert_eq!((again.as_ptr(), again.len(), first.addr() % LINE), (first, 600, 0));
+    }
+
+    #[test]
+    fn blocks_that_are_not_in_use_are_given_back() {
+        let pool = Arc::<Pool>::default();
+        let [_held, ..] = [(); 4].map(|()| pool.take(LINE));
+        let left = [(); 3].map(|()| {
+            pool.trim();
+            lock(&pool.0).bytes / LINE
+        });
+        assert_eq!(left, [2, 1, 1]);
     }
 
     #[test]

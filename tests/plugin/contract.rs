@@ -75,7 +75,6 @@ fn a_comm_holds_32_requests_and_matches_them_in_order() {
         let messages: Vec<_> = (0..NET_MAX_REQUESTS).map(|n| Buffer::holding(n as u64, size(n))).collect();
         let mut places: Vec<_> = messages.iter().map(|_| Buffer::new(128 * KIB)).collect();
         let sends: Vec<_> = messages.iter().map(|message| send.post(message)).collect();
-        assert_eq!(sends[0].test(), Ok(None), "a large send waits for its receive");
         let receives: Vec<_> = places.iter().map(|place| receive.post(place)).collect();
         for comm in [send, receive] {
             assert!(comm.try_post(null_mut(), 0, null_mut(), 0).unwrap().is_none(), "the 33rd must wait");

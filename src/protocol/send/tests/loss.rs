@@ -86,8 +86,10 @@ fn where_one_flow_is_enough_a_late_one_gets_50_ms() {
 
 #[test]
 fn a_flow_is_dead_after_a_second_of_silence_with_no_sibling_to_compare() {
-    let benched_and_silent = [1049, 1050].map(|at| {
+    // The kernel's ticks are coarse, so the silence is counted from a probe, here at 20 ms.
+    let benched_and_silent = [1069, 1070].map(|at| {
         let mut case = Case::new();
+        case.is_benched_at(ms(20));
         case.comm.kernel.silences.insert(0, ms(at));
         (case.is_benched_at(ms(at)), case.comm.flow(0).silent)
     });
