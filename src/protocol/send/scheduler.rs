@@ -15,6 +15,8 @@ use crate::protocol::tally::Tally;
 const CHUNK_TIME: Duration = Duration::from_millis(2);
 /// One of TCP's largest segments. Below it, acknowledgements cost more than finer balance gains.
 pub(super) const MIN_CHUNK: u32 = 64 << 10;
+/// However fast flows are, they share a message in stripes this small: a ring waits for each message whole.
+const FAST_STRIPE: u32 = 2 * MIN_CHUNK;
 
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
@@ -52,7 +54,7 @@ impl Scheduler {
         queue.admit();
         // A lone flow has nothing to balance, so it takes larger chunks and holds more of them.
         let smallest = if self.is_lone { 2 * MIN_CHUNK } else { MIN_CHUNK };
-        let smallest_stripe = chunk_at(self.peak_rate).max(MIN_CHUNK) / 2;
+        let smallest_stripe = (chunk_at(self.peak_rate).max(MIN_CHUNK) / 2).min(FAST_STRIPE);
         while let Some((message, unsent)) = queue.next_unsent() {
             let active = flows.iter().filter(|flow| flow.outbox.is_active()).count() as u32;
             let stripe = unsent.total().div_ceil(active.max(1)).max(smallest_stripe);

@@ -13,9 +13,9 @@ use crate::world::World;
 
 const RUNS: u64 = 5;
 /// At 100 Gbit/s a virtual millisecond is dear. TCP has its window in the first of these, and Braid
-/// has made its first trial of more flows in the second.
+/// has made its first trials of more flows in the second.
 const SOCKET_WARM_UP: Duration = ms(5);
-const BRAID_WARM_UP: Duration = ms(50);
+const BRAID_WARM_UP: Duration = ms(100);
 const RING_MEASURED: Duration = ms(10);
 
 fn is_wanted(row: &str) -> bool {

@@ -39,6 +39,18 @@ fn a_message_is_striped_down_to_32_kib() {
 }
 
 #[test]
+fn fast_flows_take_larger_stripes_up_to_128_kib() {
+    let first = [1.0, 2.0, 20.0].map(|speed| {
+        let mut comm = Comm::with_flows(32);
+        comm.flows.iter_mut().for_each(|flow| flow.outbox.typical_rate = speed * RATE);
+        let mut scheduler = Scheduler::default();
+        scheduler.peak_rate = speed * RATE;
+        chunks(comm, scheduler, MIB).concat()[0]
+    });
+    assert_eq!(first, [64, 128, 128]);
+}
+
+#[test]
 fn a_chunk_waits_for_a_fast_flow_if_a_slow_one_would_finish_it_later() {
     // The fast flow is full at two chunks, and would finish a third in three times the time of one.
     let on_the_slow = [0.3, 0.4].map(|share| {
