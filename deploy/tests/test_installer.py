@@ -80,6 +80,15 @@ class Image:
             *words,
         ]
 
+    def assert_refuses(self, manifest, volume, cause):
+        def says_why():
+            refusal = self.once(manifest, volume)
+            assert refusal.returncode != 0
+            return cause in refusal.stderr
+
+        # buildah can lose what a container writes just before it exits.
+        until(says_why)
+
     def once(self, manifest, volume):
         command = [word for word in self.command(manifest, volume) if word != "--keep"]
         return subprocess.run(command, text=True, capture_output=True, timeout=PATIENCE_S, umask=0o077)
@@ -165,8 +174,7 @@ def test_a_full_disk_leaves_the_old_release_whole(image, next_image, tmp_path):
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={room}", "tmpfs", tmp_path], check=True)
     try:
         image.apply("daemonset", tmp_path)
-        upgrade = next_image.once("daemonset", tmp_path)
-        assert upgrade.returncode != 0 and "No space left on device" in upgrade.stderr
+        next_image.assert_refuses("daemonset", tmp_path, "No space left on device")
         assert not next_image.is_ready("daemonset", tmp_path)
         assert image.is_ready("daemonset", tmp_path)
         assert listing(tmp_path / "braid") == ["braid", LIBRARY]
@@ -195,8 +203,7 @@ def test_another_vendors_plugin_is_left_alone(image, tmp_path, kind):
     if kind != "dangling link":
         theirs.write_text("theirs")
     before, inode = listing(tmp_path), theirs.lstat().st_ino
-    refusal = image.once("default", tmp_path)
-    assert refusal.returncode != 0 and "is another plugin" in refusal.stderr
+    image.assert_refuses("default", tmp_path, "is another plugin")
     assert not image.is_ready("default", tmp_path) and image.is_ready("daemonset", tmp_path)
     image.apply("uninstall", tmp_path)
     assert (listing(tmp_path), theirs.lstat().st_ino) == (before, inode)

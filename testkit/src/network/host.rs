@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
 /// The kernel notes a carrier up to a second late. This leaves room for a loaded machine.
@@ -76,8 +76,8 @@ impl Host {
             setns(&namespace, CloneFlags::CLONE_NEWNET)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
             mount(NONE, c"/", NONE, MsFlags::MS_SLAVE | MsFlags::MS_REC, NONE)?;
-            umount2(c"/sys", MntFlags::MNT_DETACH)?;
-            Ok(mount(Some(c"sysfs"), c"/sys", Some(c"sysfs"), MsFlags::empty(), NONE)?)
+            // Over the old one, which a user namespace may not unmount.
+            Ok(mount(Some(c"sysfs"), c"/sys", Some(c"sysfs"), MsFlags::MS_RDONLY, NONE)?)
         };
         // SAFETY: the closure makes only system calls and allocates nothing.
         unsafe { command.pre_exec(enter) };
