@@ -1,4 +1,5 @@
-//! Checks the mailbox, by which threads hand each other flows and timers, in every interleaving.
+//! Checks the mailbox, by which threads hand each other flows and timers, in every interleaving
+//! with few preemptions.
 
 #[path = "../src/io/mailbox.rs"]
 mod mailbox;
@@ -65,6 +66,15 @@ impl<T> Address<T> {
     }
 }
 
+/// Faults of this kind need two or three, and each one more multiplies the time.
+const PREEMPTIONS: usize = 3;
+
+fn model(check: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(PREEMPTIONS);
+    builder.check(check);
+}
+
 fn meanwhile<T: 'static>(address: &Arc<Address<T>>, run: impl FnOnce(&Address<T>) + 'static) {
     let address = address.clone();
     thread::spawn(move || run(&address));
@@ -72,7 +82,7 @@ fn meanwhile<T: 'static>(address: &Arc<Address<T>>, run: impl FnOnce(&Address<T>
 
 #[test]
 fn no_message_is_lost_and_no_sleeper_misses_one() {
-    loom::model(|| {
+    model(|| {
         let address = Address::new();
         (0..2).for_each(|message| meanwhile(&address, move |address| address.send(message)));
         let mut mail = address.collect(2);
@@ -84,7 +94,7 @@ fn no_message_is_lost_and_no_sleeper_misses_one() {
 /// NCCL's thread cancels the background thread's sleep, and so takes on the duty of waking it.
 #[test]
 fn a_caller_that_takes_the_loop_back_does_not_swallow_a_wake_up() {
-    loom::model(|| {
+    model(|| {
         let address = Address::new();
         meanwhile(&address, |address| address.send(7));
         meanwhile(&address, |address| {
@@ -100,7 +110,7 @@ fn a_caller_that_takes_the_loop_back_does_not_swallow_a_wake_up() {
 fn a_flow_passes_from_loop_to_loop_with_all_that_its_last_owner_wrote() {
     // SAFETY: only the thread that last received the flow touches it, which is what loom checks.
     let touch = |flow: &UnsafeCell<u32>| flow.with_mut(|count| unsafe { (*count += 1, *count).1 });
-    loom::model(move || {
+    model(move || {
         let [home, worker] = [(); 2].map(|()| Address::<Box<UnsafeCell<u32>>>::new());
         let back = home.clone();
         meanwhile(&worker, move |worker| {

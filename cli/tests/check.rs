@@ -6,6 +6,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use braid_testkit::network::Host;
 use common::{BRAID, Outcome, command, plugin_library, run};
 use tempfile::TempDir;
 
@@ -164,4 +165,73 @@ fn low_limits_come_with_their_remedies() {
     assert_finds(&outcome, "warning", &["somaxconn = 128", "sysctl -w net.core.somaxconn"]);
     assert_finds(&outcome, "warning", &["tcp_wmem = 4096 16384 65536", "sysctl -w net.ipv4.tcp_wmem"]);
     assert_finds(&outcome, "warning", &["NCCL_BRAID_CPUS", "[1023]"]);
+}
+
+/// Checks a host whose interfaces, in this order, each have a cable and an address.
+fn check_host(links: &[(&str, &str)], script: &str, variables: &[(&str, &str)]) -> Outcome {
+    let [host, peer] = [(); 2].map(|()| Host::new().unwrap());
+    for &(link, address) in links {
+        host.cable(link, &peer, link, 1500).unwrap();
+        peer.bring_up(link, []).unwrap();
+        host.bring_up(link, (!address.is_empty()).then(|| address.into())).unwrap();
+        host.wait_for_carrier(link).unwrap();
+    }
+    host.ip(script).unwrap();
+    if script.contains("br0") {
+        host.wait_for_carrier("br0").unwrap();
+    }
+    let mut command = command(BRAID, "");
+    host.place(&mut command).unwrap();
+    let variables = [&[("NCCL_SOCKET_IFNAME", "")], variables].concat();
+    prepare(&mut command, &TempDir::new().unwrap(), &plugin_library(), &variables)
+}
+
+#[test]
+fn it_names_what_the_bootstrap_takes_and_what_is_passed_over() {
+    let Some(()) = common::namespaces() else { return };
+    let links = [("usb0", "169.254.3.1/24"), ("eth0", "192.0.2.1/24"), ("cable", "169.254.7.1/24")];
+    let outcome = check_host(&links, "", &[]);
+    assert_finds(&outcome, "FAULT", &["bootstrap will take usb0 169.254.3.1", "NCCL_SOCKET_IFNAME=eth0"]);
+    assert_finds(&outcome, "note", &["usb0 169.254.3.1 is passed over", "link-local"]);
+    assert_finds(&outcome, "warning", &["cable 169.254.7.1 is passed over", "NCCL_SOCKET_IFNAME=cable"]);
+    assert_finds(&outcome, "note", &["lo 127.0.0.1 is passed over", "no other"]);
+
+    let cured = check_host(&links, "", &[("NCCL_SOCKET_IFNAME", "eth0")]).passed();
+    assert_finds(&cured, "ok", &["bootstrap will take eth0"]);
+    assert_finds(&cured, "note", &["usb0", "NCCL_SOCKET_IFNAME excludes it"]);
+    let far_root = check_host(&links, "", &[("NCCL_COMM_ID", "198.51.100.7:29500")]);
+    assert_finds(&far_root, "FAULT", &["bootstrap will fail", "NCCL_COMM_ID"]);
+}
+
+#[test]
+fn it_names_bridges_shared_subnets_and_unequal_mtus_with_remedies_for_where_it_runs() {
+    let Some(()) = common::namespaces() else { return };
+    let links = [("eth0", "192.0.2.1/24"), ("eth1", "192.0.2.2/24"), ("veth0", "")];
+    let script = "link set eth1 mtu 1400\nlink add br0 type bridge\nlink set veth0 master br0\n\
+                  address add 172.18.0.1/16 dev br0\nlink set br0 up";
+    let outcome = check_host(&links, script, &[]).passed();
+    assert_finds(&outcome, "warning", &["br0 is a bridge", "NCCL_SOCKET_IFNAME=eth0,eth1"]);
+    assert_finds(
+        &outcome,
+        "warning",
+        &["eth1 shares a subnet with eth0", "sysctl -w net.ipv4.conf.all.arp_ignore"],
+    );
+    assert_finds(&outcome, "warning", &["MTU differs", "eth0 has 1500, eth1 has 1400"]);
+
+    let in_a_pod = check_host(&links, script, &[("KUBERNETES_SERVICE_HOST", "192.0.2.9")]);
+    assert_finds(&in_a_pod, "warning", &["shares a subnet", "securityContext.sysctls", "node pool"]);
+    assert!(!in_a_pod.out.contains("sysctl -w"));
+}
+
+#[test]
+fn json_holds_every_finding_and_nothing_else() {
+    let mut command = command(BRAID, "check --json --plugin");
+    let outcome = run(command.arg(plugin_library()).env("NCCL_SOCKET_IFNAME", "absent7"));
+    let report: serde_json::Value = serde_json::from_str(&outcome.out).unwrap();
+    let fault = report["findings"].as_array().unwrap().iter().find(|it| it["level"] == "fault").unwrap();
+    assert_eq!(
+        (outcome.code, &report["faults"], &fault["section"]),
+        (Some(1), &1.into(), &"Interfaces".into())
+    );
+    assert!(fault["remedy"].as_str().unwrap().contains("NCCL_SOCKET_IFNAME"));
 }

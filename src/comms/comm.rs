@@ -9,6 +9,7 @@ use crossbeam_utils::Backoff;
 use super::context::Context;
 use super::directory::Pairing;
 use crate::error::{Class, Error, Result};
+use crate::io::connection::Connection;
 use crate::io::event_loop::{DRAIN_POLL, EventLoop};
 use crate::protocol::{Failure, MAX_REQUESTS, Region, Role, Time};
 use crate::sync::lock;
@@ -53,7 +54,6 @@ pub(crate) struct Comm {
 
 impl Comm {
     pub(super) fn new(context: Arc<Context>, pairing: Arc<Pairing>) -> Arc<Self> {
-        pairing.claimed.store(true, Relaxed);
         context.handle_opened();
         Arc::new_cyclic(|comm| Self {
             context,
@@ -95,19 +95,20 @@ impl Comm {
     }
 
     /// Returns once nothing can touch the region's memory. If a request still uses it the comm
-    /// is being aborted, and all that is pending fails.
+    /// is being aborted, and what is pending fails, though its first sends may arrive.
     pub fn deregister(&self, region: usize) {
         if self.context.check_process().is_ok() {
             let done = self.pairing.connection.done();
             if self.pending().any(|pending| pending.region == region && pending.number >= done) {
-                self.abandon();
+                self.abandon(Connection::salvage_and_close);
             }
         }
     }
 
+    /// A buffer that was not deregistered may have been freed, so this copies none.
     pub fn close(self: Arc<Self>) {
         if self.context.check_process().is_ok() {
-            self.abandon();
+            self.abandon(Connection::close);
             self.pairing.close();
             self.context.handle_closed(&self.pairing);
         } else {
@@ -116,9 +117,9 @@ impl Comm {
     }
 
     /// Gives up what is pending, and returns once neither a thread nor the kernel can use its buffers.
-    fn abandon(&self) {
+    fn abandon(&self, close: fn(&Connection) -> bool) {
         let (connection, backoff) = (&self.pairing.connection, Backoff::new());
-        let was_pending = connection.close();
+        let was_pending = close(connection);
         // The farewell leaves now, and not when the background thread comes by.
         loop {
             self.home.get().map(|home| home.try_turn());
@@ -156,15 +157,15 @@ impl Comm {
 /// The one warning of a failed comm. No `failure` means that a panic has stopped it.
 pub(super) fn explain(pairing: &Pairing, failure: Option<Failure>, pending: &str) -> Error {
     let class = failure.map_or(Class::Internal, Class::from);
-    let cause =
-        failure.map_or("Braid met an internal error; please report it".into(), |failure| failure.to_string());
+    let cause = failure
+        .map_or("Braid met an internal error; please report it".into(), |it| pairing.connection.explain(it));
     let remedy = match failure {
         Some(Failure::Unreachable(_)) => " (the limit is NCCL_BRAID_TIMEOUT)",
-        Some(Failure::Exhausted(libc::EADDRNOTAVAIL)) => " (widen net.ipv4.ip_local_port_range)",
+        Some(Failure::Exhausted(libc::EADDRINUSE)) => " (widen net.ipv4.ip_local_port_range)",
         Some(Failure::Exhausted(errno)) => remedy(Some(errno)),
         _ => "",
     };
-    class.error(format!("{} failed: {cause}{remedy}; {pending}", pairing.describe()))
+    class.error(format!("{} failed: {cause}{remedy}; {pending}", pairing.connection.label))
 }
 
 /// What the operator can do about a shortage of descriptors.

@@ -10,6 +10,9 @@ use crate::host::nic::Nic;
 use crate::host::route::Netdev;
 use crate::sync::lock;
 
+/// Each further address costs a listener, and a handle holds about this many.
+const MOST_FURTHER: usize = 8;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Device {
     /// NCCL keeps these pointers for as long as it likes, so the strings are never freed.
@@ -28,11 +31,14 @@ pub(crate) struct Devices {
     physical: usize,
     /// How many NCCL is told of.
     listed: usize,
+    /// Every address at which a peer may be told to call.
+    pub offered: Vec<Interface>,
 }
 
 /// They outlast every communicator, since NCCL keeps their numbers.
 pub(super) fn devices() -> MutexGuard<'static, Devices> {
-    static DEVICES: Mutex<Devices> = Mutex::new(Devices { list: Vec::new(), physical: 0, listed: 0 });
+    static DEVICES: Mutex<Devices> =
+        Mutex::new(Devices { list: Vec::new(), physical: 0, listed: 0, offered: Vec::new() });
     lock(&DEVICES)
 }
 
@@ -60,6 +66,17 @@ impl Devices {
         device.ok_or_else(|| {
             Class::Argument.error(format!("there is no device {index}; there are {}", self.listed))
         })
+    }
+
+    /// The addresses to offer beside a device's own: first those on its interfaces, and IPv4 before
+    /// IPv6, which takes more of the handle.
+    pub fn further(&self, index: i32) -> Vec<Interface> {
+        let own = || self.get(index).into_iter().flat_map(|it| &it.netdevs).map(|it| &it.interface);
+        let mut further: Vec<_> =
+            self.offered.iter().filter(|it| own().all(|own| own.address != it.address)).cloned().collect();
+        further.sort_by_key(|it| (own().all(|own| own.index != it.index), it.address.is_ipv6()));
+        further.truncate(MOST_FURTHER);
+        further
     }
 
     pub fn numa_nodes(&self) -> Vec<usize> {

@@ -86,7 +86,7 @@ pub(crate) fn finalize(context: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Delivers the sends that were reported done, if the process ends without closing its comms.
+/// Delivers the sends that are done or under way, if the process ends without closing its comms.
 pub(crate) fn at_exit() {
     if GENERATION.load(Relaxed) != descriptor::generation() {
         return;
@@ -95,6 +95,7 @@ pub(crate) fn at_exit() {
     log::silence();
     let runtime = try_lock(&PLUGIN).and_then(|plugin| Some(plugin.running.as_ref()?.0.clone()));
     if let Some(runtime) = runtime {
+        runtime.directory.pairings().iter().for_each(|pairing| pairing.connection.promise_delivery());
         runtime.wait_until_settled(|_| true, EXIT_PATIENCE);
     }
 }
@@ -110,8 +111,10 @@ impl Plugin {
             return Ok(false);
         }
         let all = interfaces::all().map_err(|error| format!("cannot list the interfaces: {error}"))?;
-        let chosen = Choice::from_lookup(config::variable).select(&all)?;
+        let choice = Choice::from_lookup(config::variable);
+        let (chosen, allowed) = (choice.select(&all)?, choice.allowed(&all));
         devices().discover(&chosen);
+        devices().offered = allowed.iter().filter(|it| it.can_be_offered()).cloned().collect();
         let runtime = match &self.running {
             Some((runtime, _)) => runtime.clone(),
             None => self.launch(loaded.settings, all).map_err(|error| format!("cannot start: {error}"))?,
@@ -124,7 +127,7 @@ impl Plugin {
             runtime.reactor.workers.size(),
             if changed.is_empty() { " all default" } else { &changed },
         ));
-        advise(&loaded.not_needed);
+        advise(&loaded.not_needed, &chosen, &allowed);
         Ok(true)
     }
 
@@ -143,13 +146,21 @@ impl Plugin {
 }
 
 /// Says once what the operator may want to change.
-fn advise(not_needed: &[&str]) {
+fn advise(not_needed: &[&str], chosen: &[Interface], allowed: &[Interface]) {
     static ADVISED: AtomicBool = AtomicBool::new(false);
     if ADVISED.swap(true, Relaxed) {
         return;
     }
     if !not_needed.is_empty() {
         log::info(&format!("not needed by Braid, which tunes itself: {}", not_needed.join(", ")));
+    }
+    for interface in interfaces::passed_over_as_link_local(chosen, allowed) {
+        let (name, address) = (&interface.name, interface.address);
+        let text = format!(
+            "{name} ({address}) is passed over, since its address is link-local and another interface's is not; \
+             to use it, set NCCL_SOCKET_IFNAME={name}"
+        );
+        if nic::rivals(interface, chosen) { log::warn(&text) } else { log::info(&text) }
     }
     let rdma = nic::rdma_devices();
     if !rdma.is_empty() && config::variable("NCCL_IB_DISABLE").is_none_or(|value| value == "0") {

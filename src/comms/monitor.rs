@@ -85,7 +85,7 @@ impl Monitor {
                 watch.report_after *= 2;
                 let culprit =
                     if tally.waits_for_peer() { "the peer to post its half" } else { "the network" };
-                let (who, seconds) = (pairing.describe(), stalled.as_secs());
+                let (who, seconds) = (&pairing.connection.label, stalled.as_secs());
                 stalls.push(format!(
                     "{who} has stalled: {pending} request(s) have waited {seconds} s for {culprit}"
                 ));
@@ -124,7 +124,7 @@ impl Monitor {
                 peer.flows.push(Flow {
                     comm: pairing.serial,
                     serial: flow.id.serial().into(),
-                    interface: connection.routes[flow.rail].local.interface.name.clone(),
+                    interface: connection.interface(flow.rail),
                     bytes: flow.bytes,
                     rate: flow.rate.unwrap_or(0.0) as u64,
                     round_trip_us: socket.round_trip().as_micros() as u64,

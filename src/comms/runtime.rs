@@ -12,7 +12,7 @@ use crate::io::acceptor::{self, Acceptor, Admit, Stream};
 use crate::io::background::Service;
 use crate::io::reactor::Reactor;
 use crate::protocol::frame::Welcome;
-use crate::protocol::handle::Handle;
+use crate::protocol::handle::{Handle, Trailer};
 use crate::protocol::{Endpoint, Time};
 use crate::stats::Process;
 use crate::sync::lock;
@@ -68,8 +68,8 @@ impl Runtime {
 }
 
 impl Admit for Runtime {
-    fn admit(&self, handle: Handle, stream: Stream) -> bool {
-        let Some(pairing) = self.directory.find_or_make(&handle) else {
+    fn admit(&self, handle: Handle, trailer: Trailer, stream: Stream) -> bool {
+        let Some(pairing) = self.directory.find_or_make(&handle, &trailer) else {
             acceptor::turn_away(&*stream, Welcome::UnknownToken);
             return false;
         };

@@ -1,20 +1,22 @@
 //! Making comms: `listen`, `connect` and `accept`.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::comm::{self, Comm, remedy};
 use super::context::Context;
-use super::devices::devices;
+use super::devices::with_devices;
 use super::directory::Terms;
 use crate::error::{Class, Error, Result};
+use crate::host::interfaces::Interface;
 use crate::host::route::Netdev;
 use crate::protocol::Role;
-use crate::protocol::handle::{HANDLE_BYTES, Handle, Token};
+use crate::protocol::handle::{HANDLE_BYTES, Handle, Nonce, Token, Trailer};
 
 /// `accept` fails after this long without a descriptor, by when other comms have shed theirs.
 const ACCEPT_SHORTAGE_LIMIT: Duration = Duration::from_secs(5);
+/// In a listen's handle.
+const READS_NONCES: Nonce = 1;
 
 /// NCCL never closes the listens of an aborted communicator, so one must not keep a finalized
 /// context, and with it the listening sockets, alive.
@@ -26,11 +28,8 @@ pub(crate) struct Listener {
 }
 
 pub(crate) fn listen(context: &Arc<Context>, device: i32) -> Result<(Listener, [u8; HANDLE_BYTES])> {
-    let mut token = Token::default();
-    getrandom::fill(&mut token)
-        .map_err(|error| Class::System.error(format!("cannot draw a token: {error}")))?;
-    let terms = terms(context, device, Role::Receiver, token, context.traffic_class)?;
-    let handle = terms.handle.encode();
+    let terms = terms(context, device, Role::Receiver, random()?, READS_NONCES, context.traffic_class)?;
+    let (token, handle) = (terms.handle.token, terms.handle.encode_with(&terms.trailer));
     context.runtime.directory.listen(terms);
     let legacy = context.communicator.is_none().then(|| context.clone());
     Ok((Listener { context: Arc::downgrade(context), _legacy: legacy, token }, handle))
@@ -45,34 +44,40 @@ pub(crate) fn connect(
     traffic_class: Option<u8>,
 ) -> Result<Option<Arc<Comm>>> {
     context.check_process()?;
-    let peer = Handle::decode(handle)
+    let (peer, trailer) = Handle::decode_with_trailer(handle)
         .map_err(|error| Class::Usage.error(format!("cannot use the peer's handle: {error}")))?;
-    let pairing = match context.runtime.directory.poll(peer.token, Role::Sender).flatten() {
+    let directory = &context.runtime.directory;
+    let pairing = match directory.connecting(peer.token) {
         Some(pairing) => pairing,
         None => {
-            let terms =
-                terms(context, device, Role::Sender, peer.token, traffic_class.or(context.traffic_class))?;
-            context.runtime.directory.dial(terms, peer)
+            let nonce = if trailer.nonce == 0 { 0 } else { Nonce::from_le_bytes(random()?).max(1) };
+            let traffic_class = traffic_class.or(context.traffic_class);
+            let terms = terms(context, device, Role::Sender, peer.token, nonce, traffic_class)?;
+            directory.dial(terms, peer, &trailer).ok_or_else(|| {
+                Class::Usage
+                    .error("a handle was used for a second connection, which the peer's release cannot take")
+            })?
         }
     };
-    if pairing.claimed.load(Relaxed) {
-        return Err(
-            Class::Usage.error("a handle was used for a second connection; each needs its own listen")
-        );
-    }
     context.runtime.reactor.common.try_turn();
-    match pairing.connection.inspect(|endpoint| (endpoint.is_connected(), endpoint.failure())) {
-        Some((true, _)) => Ok(Some(Comm::new(context.clone(), pairing))),
+    // The peer may have closed its end already. That fails a later send, as it does on NCCL's sockets.
+    match pairing.connection.inspect(|endpoint| (endpoint.has_connected(), endpoint.failure())) {
         Some((false, None)) => Ok(None),
+        _ if !directory.claim(&pairing) => Ok(None),
+        Some((true, _)) => Ok(Some(Comm::new(context.clone(), pairing))),
         outcome => {
             pairing.close();
-            Err(comm::explain(
-                &pairing,
-                outcome.and_then(|(_, failure)| failure),
-                "the connection was being made",
-            ))
+            let failure = outcome.and_then(|(_, failure)| failure);
+            Err(comm::explain(&pairing, failure, "the connection was being made"))
         }
     }
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Class::System.error(format!("cannot draw a token: {error}")))?;
+    Ok(bytes)
 }
 
 fn terms(
@@ -80,22 +85,21 @@ fn terms(
     device: i32,
     role: Role,
     token: Token,
+    nonce: Nonce,
     traffic_class: Option<u8>,
 ) -> Result<Terms> {
     context.check_process()?;
-    let device = devices().get(device)?.clone();
-    let address = |netdev: &Netdev| {
-        context
-            .runtime
-            .acceptor
-            .address(&netdev.interface, &context.runtime.directory.addresses)
-            .map_err(|error| cannot_listen(context, netdev, &error))
-    };
+    let (device, further) =
+        with_devices(|devices| Ok((devices.get(device)?.clone(), devices.further(device))))?;
+    let listen = |on: &Interface| context.runtime.acceptor.address(on, &context.runtime.directory.addresses);
+    let address = |it: &Netdev| listen(&it.interface).map_err(|error| cannot_listen(context, it, &error));
     let addresses = device.netdevs.iter().map(address).collect::<Result<_>>()?;
+    let trailer = Trailer { nonce, further: further.iter().filter_map(|it| listen(it).ok()).collect() };
     let handle = Handle { role, rail: 0, token, addresses, host: context.runtime.host_name.clone() };
     Ok(Terms {
         context: context.id,
         handle,
+        trailer,
         device: device.name.to_string_lossy().into(),
         netdevs: device.netdevs,
         traffic_class,
@@ -117,10 +121,8 @@ impl Listener {
         let context = self.context.upgrade().ok_or_else(|| Class::Usage.error("accept after finalize"))?;
         context.check_process()?;
         let runtime = &context.runtime;
-        match runtime.directory.poll(self.token, Role::Receiver) {
-            Some(Some(pairing)) if !pairing.claimed.load(Relaxed) => {
-                Ok(Some(Comm::new(context.clone(), pairing)))
-            }
+        match runtime.directory.accept(self.token) {
+            Some(Some(pairing)) => Ok(Some(Comm::new(context.clone(), pairing))),
             Some(None) => {
                 runtime.acceptor.try_turn(&**runtime);
                 runtime.reactor.common.try_turn();
@@ -132,7 +134,7 @@ impl Listener {
                     None => Ok(None),
                 }
             }
-            _ => Err(Class::Usage.error("accept on a listen that has had its connection, or was given up")),
+            None => Err(Class::Usage.error("accept on a listen that was given up")),
         }
     }
 }

@@ -43,7 +43,18 @@ impl Interface {
         address
     }
 
-    fn is_link_local(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_last_resort(&self) -> bool {
+        matches(&LAST_RESORTS.join(","), &self.name)
+    }
+
+    /// Whether another host could dial it without knowing which link it is on.
+    pub(crate) fn can_be_offered(&self) -> bool {
+        !self.address.is_loopback() && (self.address.is_ipv4() || !self.is_link_local())
+    }
+
+    #[doc(hidden)]
+    pub fn is_link_local(&self) -> bool {
         match self.address {
             IpAddr::V4(address) => address.is_link_local(),
             IpAddr::V6(address) => address.is_unicast_link_local(),
@@ -87,23 +98,41 @@ impl Choice {
 
     /// The interfaces to use, one address each. The error names the cause and the candidates.
     pub fn select(&self, all: &[Interface]) -> Result<Vec<Interface>, String> {
-        let usable = || all.iter().filter(|interface| self.allows_family(interface.address));
-        let named =
-            |list: &str| best_addresses(usable().filter(|interface| matches(list, interface.device())));
-        let chosen = match &self.ifname {
-            Some(list) if list.starts_with('^') => prefer_global(named(list)),
-            Some(list) => named(list),
-            None => {
-                let ordinary = || prefer_global(named(&format!("^{}", LAST_RESORTS.join(","))));
-                let tiers =
-                    [named("ib"), self.near_root(all), ordinary()].into_iter().chain(LAST_RESORTS.map(named));
-                tiers.into_iter().find(|tier| !tier.is_empty()).unwrap_or_default()
-            }
-        };
+        let allowed = self.allowed(all);
+        let mut chosen = best_addresses(allowed.iter());
+        // A pod's veth or a management controller's link is taken only by name, or for want of another.
+        let is_named = self.ifname.as_ref().is_some_and(|list| !list.starts_with('^'));
+        if !is_named && !chosen.iter().all(|it| it.is_link_local()) {
+            chosen.retain(|it| !it.is_link_local() || (self.ifname.is_none() && it.name.starts_with("ib")));
+        }
+        chosen.truncate(MAX_INTERFACES);
         if chosen.is_empty() { Err(self.explain_none(all)) } else { Ok(chosen) }
     }
 
-    fn allows_family(&self, address: IpAddr) -> bool {
+    /// Every address that the variables allow, in the kernel's order.
+    #[doc(hidden)]
+    pub fn allowed(&self, all: &[Interface]) -> Vec<Interface> {
+        let named = |list: &str| -> Vec<_> {
+            all.iter()
+                .filter(|it| self.allows_family(it.address) && matches(list, &it.name))
+                .cloned()
+                .collect()
+        };
+        if let Some(list) = &self.ifname {
+            return named(list);
+        }
+        let tiers = [named("ib"), self.near_root(all), named(&format!("^{}", LAST_RESORTS.join(",")))];
+        tiers.into_iter().chain(LAST_RESORTS.map(named)).find(|tier| !tier.is_empty()).unwrap_or_default()
+    }
+
+    /// The address that NCCL's own bootstrap takes, whichever transport carries the data.
+    #[doc(hidden)]
+    pub fn bootstrap(&self, all: &[Interface]) -> Option<Interface> {
+        if self.comm_id.is_some() { self.near_root(all) } else { self.allowed(all) }.into_iter().next()
+    }
+
+    #[doc(hidden)]
+    pub fn allows_family(&self, address: IpAddr) -> bool {
         let wants =
             |family: &str| self.family.as_ref().is_some_and(|given| given.eq_ignore_ascii_case(family));
         match address {
@@ -157,16 +186,15 @@ fn best_addresses<'a>(candidates: impl Iterator<Item = &'a Interface>) -> Vec<In
             None => chosen.push(candidate.clone()),
         }
     }
-    chosen.truncate(MAX_INTERFACES);
     chosen
 }
 
-/// Drops interfaces that are only link-local, such as a pod's veth, unless there are no others.
-fn prefer_global(mut interfaces: Vec<Interface>) -> Vec<Interface> {
-    if !interfaces.iter().all(Interface::is_link_local) {
-        interfaces.retain(|interface| !interface.is_link_local());
-    }
-    interfaces
+/// The IPv4 link-local addresses that NCCL's sockets would use and Braid does not. Every idle
+/// interface has an IPv6 one, which says nothing of a cable.
+#[doc(hidden)]
+pub fn passed_over_as_link_local<'a>(chosen: &[Interface], allowed: &'a [Interface]) -> Vec<&'a Interface> {
+    let is_unused = |it: &Interface| chosen.iter().all(|other| other.index != it.index);
+    allowed.iter().filter(|it| it.address.is_ipv4() && it.is_link_local() && is_unused(it)).collect()
 }
 
 #[cfg(test)]
@@ -212,6 +240,14 @@ mod tests {
         assert_eq!(select(&host(), &[("IFNAME", "cali")]), "cali7=fe80::2 ");
         assert_eq!(select(&host(), &[("COMM_ID", "203.0.113.9:29500")]), "eth10=203.0.113.1 ");
         assert_eq!(select(&host()[..2], &[]), "docker0=192.0.2.1 ");
+    }
+
+    #[test]
+    fn a_label_is_matched_as_a_name_of_its_own() {
+        let mut all = host();
+        all.push(Interface { name: "eth0:1".into(), address: [192, 0, 2, 9].into(), ..all[2].clone() });
+        assert_eq!(select(&all, &[("IFNAME", "^=lo,eth0,eth10,docker0")]), "eth0:1=192.0.2.9 ");
+        assert_eq!(select(&all, &[("IFNAME", "eth0")]), "eth0=198.51.100.1 ");
     }
 
     #[test]

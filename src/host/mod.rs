@@ -4,6 +4,7 @@ pub mod cpus;
 pub mod interfaces;
 pub mod nic;
 pub(crate) mod route;
+pub(crate) mod routing_table;
 
 use std::ffi::CString;
 use std::fs::File;

@@ -18,7 +18,7 @@ use super::reactor::Reactor;
 use crate::host::interfaces::Interface;
 use crate::log;
 use crate::protocol::frame::Welcome;
-use crate::protocol::handle::{HANDLE_BYTES, Handle, HandleError, MAGIC, OLDEST_VERSION, VERSION};
+use crate::protocol::handle::{HANDLE_BYTES, Handle, HandleError, MAGIC, OLDEST_VERSION, Trailer, VERSION};
 use crate::protocol::{Loss, Time};
 use crate::sync::{lock, try_lock};
 use crate::sys::clock;
@@ -44,7 +44,7 @@ pub(crate) type Stream = Descriptor<socket2::Socket>;
 /// Decides which callers join a comm.
 pub(crate) trait Admit {
     /// Takes a connection whose handle names a comm, or turns it away with [`turn_away`].
-    fn admit(&self, handle: Handle, stream: Stream) -> bool;
+    fn admit(&self, handle: Handle, trailer: Trailer, stream: Stream) -> bool;
 }
 
 struct Caller {
@@ -196,9 +196,9 @@ impl Acceptor {
         if !MAGIC.starts_with(&caller.handle[..caller.read.min(MAGIC.len())]) {
             self.count_refusal("does not speak Braid's protocol");
         } else if caller.read == HANDLE_BYTES {
-            match Handle::decode(&caller.handle) {
-                Ok(handle) => {
-                    if !comms.admit(handle, caller.stream) {
+            match Handle::decode_with_trailer(&caller.handle) {
+                Ok((handle, trailer)) => {
+                    if !comms.admit(handle, trailer, caller.stream) {
                         self.count_refusal("named no open comm");
                     }
                 }

@@ -6,20 +6,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
 use super::agenda::{Agenda, Job};
+use super::candidates::Candidates;
+use super::diagnosis::{Diagnosis, Notices};
+use super::machine::Machine;
 use super::mailbox::Mailbox;
 use super::slab::Key;
 use crate::config::Settings;
-use crate::host::nic;
-use crate::host::route::Route;
-use crate::protocol::handle::Handle;
+use crate::host::route::{Rail, Reach, Route};
+use crate::protocol::handle::{Handle, Trailer};
 use crate::protocol::{
-    Action, EAGER_MAX, Endpoint, Failure, FlowId, FlowReport, Host, LONG_PATH, Loss, Options, Region, Role,
-    Setup, Time,
+    Action, EAGER_MAX, Endpoint, Failure, FlowId, FlowReport, LONG_PATH, Loss, Options, Region, Role, Setup,
+    Symptom, Time,
 };
 use crate::sync::lock;
 use crate::sys::buffer::Buffer;
@@ -38,10 +39,20 @@ pub(crate) trait Process: Send + Sync {
     fn has_workers(&self) -> bool;
     fn worker_for(&self, route: &Route, socket: &Socket) -> Option<Arc<LoopAddress>>;
     fn workers_are_saturated(&self) -> bool;
-    /// See [`Host::spare_flows`].
+    /// See [`Host::spare_flows`](crate::protocol::Host::spare_flows).
     fn spare_flows(&self) -> isize;
     fn count_spare_flows(&self, change: isize);
     fn handle_shortage(&self);
+    fn notices(&self) -> &Notices;
+}
+
+/// Who a connection is, and how it reaches its peer.
+pub(crate) struct Ends {
+    pub handle: Handle,
+    pub trailer: Trailer,
+    pub rails: Vec<Rail>,
+    pub label: String,
+    pub traffic_class: Option<u8>,
 }
 
 /// All that other threads see of an event loop.
@@ -77,6 +88,8 @@ pub(super) struct Flow {
 pub(super) struct Entry {
     id: FlowId,
     rail: usize,
+    /// Which of its rail's routes it was dialled on, until it opens.
+    attempt: Option<usize>,
     /// Any thread may ask the kernel about it, or set an option.
     socket: Arc<Socket>,
     /// The loop that should own it.
@@ -91,6 +104,8 @@ pub(super) struct State {
     pub endpoint: Endpoint<Buffer>,
     /// Indexed by flow slot.
     entries: Vec<Option<Entry>>,
+    rails: Vec<Candidates>,
+    told_of_mtu: bool,
     /// The loop that fires its timers; `None` once it is over.
     home: Option<Arc<LoopAddress>>,
     /// The earliest timer that is set.
@@ -109,6 +124,9 @@ pub(super) struct Local<'a> {
 
 pub(crate) struct Connection {
     pub role: Role,
+    /// Such as "sending to gpu-7 (192.0.2.7:41234) on eth0".
+    pub label: String,
+    /// The first choice of each rail.
     pub routes: Vec<Route>,
     pub options: socket::Options,
     pub(super) process: Arc<dyn Process>,
@@ -153,6 +171,15 @@ impl State {
         self.entries.get_mut(id.slot())?.as_mut().filter(|entry| entry.id == id)
     }
 
+    /// Keeps the kernel's reason why a dial failed.
+    pub fn handle_error(&mut self, id: FlowId, errno: i32) {
+        if socket::is_about_the_path(errno)
+            && let Some(&mut Entry { rail, attempt: Some(route), .. }) = self.entry(id)
+        {
+            self.rails[rail].list[route].errno = Some(errno);
+        }
+    }
+
     /// The key of the comm's only flow, if that is in this loop.
     pub fn lone_flow(&self, address: &Arc<LoopAddress>) -> Option<Key> {
         let mut entries = self.entries.iter().flatten();
@@ -162,19 +189,17 @@ impl State {
 }
 
 impl Connection {
-    pub fn new(
-        process: Arc<dyn Process>,
-        home: Arc<LoopAddress>,
-        handle: Handle,
-        routes: Vec<Route>,
-        shared: Options,
-        traffic_class: Option<u8>,
-    ) -> Arc<Self> {
+    pub fn new(process: Arc<dyn Process>, home: Arc<LoopAddress>, ends: Ends, shared: Options) -> Arc<Self> {
+        let Ends { handle, trailer, rails, label, traffic_class } = ends;
         let (role, &Settings { max_flows, timeout, .. }) = (handle.role, process.settings());
+        let routes: Vec<_> = rails.iter().map(|rail| rail.routes[0].clone()).collect();
+        let shared = Options { trailer, is_on_this_host: routes[0].reach == Reach::ThisHost, ..shared };
         let setup = Setup { card: handle, rails: routes.len(), max_flows, timeout };
         let state = State {
             endpoint: Endpoint::with_options(&setup, shared, clock::now()),
             entries: Vec::new(),
+            rails: rails.into_iter().map(|rail| Candidates::new(rail, timeout)).collect(),
+            told_of_mtu: false,
             home: Some(home),
             armed: None,
             on_workers: false,
@@ -183,6 +208,7 @@ impl Connection {
         };
         let connection = Arc::new_cyclic(|this| Self {
             role,
+            label,
             routes,
             options: socket::Options { timeout, traffic_class },
             process,
@@ -212,12 +238,40 @@ impl Connection {
 
     /// Abandons what is pending and starts the farewell. Returns whether anything was pending.
     pub fn close(&self) -> bool {
+        self.close_after(|_| ())
+    }
+
+    /// The same, for a caller whose buffers are still whole: the first sends are copied, and arrive.
+    pub fn salvage_and_close(&self) -> bool {
+        self.close_after(Endpoint::salvage)
+    }
+
+    fn close_after(&self, prepare: impl FnOnce(&mut Endpoint<Buffer>)) -> bool {
         let mut was_pending = true;
         self.update(|State { endpoint, .. }| {
             was_pending = endpoint.done() < endpoint.posted();
+            prepare(endpoint);
             endpoint.close(clock::now());
         });
         was_pending
+    }
+
+    /// See [`Endpoint::promise_delivery`].
+    pub fn promise_delivery(&self) {
+        self.locked(|state| state.endpoint.promise_delivery());
+    }
+
+    /// The cause of a failure, in words.
+    pub fn explain(&self, failure: Failure) -> String {
+        self.locked(|state| self.diagnosis(&state.endpoint, &state.rails).cause(failure)).unwrap_or_default()
+    }
+
+    fn diagnosis<'a>(
+        &'a self,
+        endpoint: &'a Endpoint<Buffer>,
+        rails: &'a [Candidates],
+    ) -> Diagnosis<'a, Buffer> {
+        Diagnosis { label: &self.label, endpoint, rails }
     }
 
     /// After a close or a failure, whether a thread or the kernel may still use a pending buffer.
@@ -228,7 +282,7 @@ impl Connection {
 
     /// Takes a flow that the peer dialled, or returns it if the comm wants no more.
     pub fn admit(&self, socket: Socket, rail: usize) -> Option<Socket> {
-        let queue = socket.receive_queue();
+        let (queue, from) = (socket.receive_queue(), socket.peer().map(|address| address.ip()));
         let mut socket = Some(socket);
         self.update(|state| {
             if self.process.spare_flows() < 0 && !state.endpoint.make_room(clock::now()) {
@@ -238,7 +292,11 @@ impl Connection {
             let Some(flow) = state.endpoint.handle_accepted(rail, queue, clock::now()) else { return };
             // A flow that was evicted to make room must give up its slot first.
             self.apply_actions(state, &mut None);
-            self.attach(state, flow, rail % self.routes.len(), socket.take().ok_or(Loss::Broken));
+            let rail = rail % self.routes.len();
+            state.rails[rail].handle_accepted(from);
+            if let Some(socket) = socket.take() {
+                self.attach(state, flow, rail, None, socket);
+            }
         });
         socket
     }
@@ -248,6 +306,11 @@ impl Connection {
         if self.process.spare_flows() < 0 {
             self.update(|state| state.endpoint.shed(clock::now()));
         }
+    }
+
+    /// The name of the interface that a rail's flows leave by.
+    pub fn interface(&self, rail: usize) -> String {
+        self.locked(|state| state.rails[rail].best().local.interface.name.clone()).unwrap_or_default()
     }
 
     /// The open flows, each with its socket.
@@ -276,14 +339,41 @@ impl Connection {
     pub(super) fn handle_timer(&self, state: &mut State, asked: Time, now: Time) {
         let is_newest = state.armed.take_if(|armed| *armed == asked).is_some();
         if is_newest && state.endpoint.poll_timeout().is_some_and(|deadline| deadline <= now) {
+            self.note_opened_routes(state, now);
             self.choose_congestion_control(state);
             let cpu_bound = match &state.home {
                 Some(home) if !state.on_workers => home.saturated.load(Relaxed),
                 _ => self.process.workers_are_saturated(),
             };
-            state
-                .endpoint
-                .handle_timeout(&Machine { connection: self, entries: &state.entries, cpu_bound }, now);
+            let State { endpoint, entries, rails, told_of_mtu, .. } = state;
+            let (socket_of, spare_flows) = (|id| socket_of(entries, id), self.process.spare_flows());
+            endpoint
+                .handle_timeout(&Machine { socket_of, routes: &self.routes, cpu_bound, spare_flows }, now);
+            match endpoint.symptom() {
+                // An ICMP message does not end an open flow, and hosts send few, so dials may get none.
+                Some(Symptom::Unreachable(_)) => {
+                    for entry in entries.iter().flatten().filter(|entry| entry.attempt.is_none()) {
+                        entry
+                            .socket
+                            .take_path_error()
+                            .inspect(|&errno| rails[entry.rail].handle_error(errno));
+                    }
+                }
+                None if !endpoint.is_stranded() => rails.iter_mut().for_each(Candidates::forget_errors),
+                _ => {}
+            }
+            self.diagnosis(endpoint, rails).warn(self.process.notices(), told_of_mtu, now);
+        }
+    }
+
+    /// A flow that opens sets the timer, so this follows at once.
+    fn note_opened_routes(&self, State { endpoint, entries, rails, .. }: &mut State, now: Time) {
+        for entry in entries.iter_mut().flatten() {
+            if let Some(route) = entry.attempt.take_if(|_| endpoint.flows().any(|flow| flow.id == entry.id))
+                && rails[entry.rail].handle_opened(route)
+            {
+                self.diagnosis(endpoint, rails).report_detour(entry.rail, route, self.process.notices(), now);
+            }
         }
     }
 
@@ -340,11 +430,21 @@ impl Connection {
         worker.or_else(|| home.clone()).inspect(|owner| _ = owner.load.fetch_add(1, Relaxed))
     }
 
-    fn attach(&self, state: &mut State, id: FlowId, rail: usize, socket: Result<Socket, Loss>) {
-        let socket = match socket {
-            Ok(socket) => Arc::new(socket),
-            Err(loss) => return self.handle_loss(state, id, loss),
-        };
+    fn dial(&self, state: &mut State, id: FlowId, rail: usize) {
+        let route = state.rails[rail].choose(state.endpoint.is_stranded(), clock::now());
+        let (candidate, limit) = (&mut state.rails[rail].list[route], state.endpoint.packet_limit());
+        match Socket::dial(&candidate.route, self.options, limit.map(|(bytes, _)| bytes)) {
+            Ok(socket) => self.attach(state, id, rail, Some(route), socket),
+            Err(error) => {
+                let loss = socket::loss(&error);
+                candidate.errno = error.raw_os_error().filter(|_| !matches!(loss, Loss::Exhausted(_)));
+                self.handle_loss(state, id, loss);
+            }
+        }
+    }
+
+    fn attach(&self, state: &mut State, id: FlowId, rail: usize, attempt: Option<usize>, socket: Socket) {
+        let socket = Arc::new(socket);
         let owner = self.assign(state.on_workers, &state.home, rail, &socket);
         let Some((owner, connection)) = owner.zip(self.this.upgrade()) else { return };
         let (interest, zero_copy) = Default::default();
@@ -362,6 +462,7 @@ impl Connection {
         state.entries[id.slot()] = Some(Entry {
             id,
             rail,
+            attempt,
             socket,
             owner,
             holder: None,
@@ -402,9 +503,7 @@ impl Connection {
     fn apply_actions(&self, state: &mut State, local: &mut Option<Local>) {
         while let Some(action) = state.endpoint.poll_action() {
             match action {
-                Action::Dial { flow, rail } => {
-                    self.attach(state, flow, rail, Socket::dial(&self.routes[rail], self.options))
-                }
+                Action::Dial { flow, rail } => self.dial(state, flow, rail),
                 Action::Close { flow, flush } if state.entry(flow).is_some() => {
                     self.detach(state, flow.slot(), flush, local)
                 }
@@ -480,36 +579,4 @@ impl Connection {
 
 fn socket_of(entries: &[Option<Entry>], id: FlowId) -> Option<&Arc<Socket>> {
     entries.get(id.slot())?.as_ref().filter(|entry| entry.id == id).map(|entry| &entry.socket)
-}
-
-struct Machine<'a> {
-    connection: &'a Connection,
-    entries: &'a [Option<Entry>],
-    cpu_bound: bool,
-}
-
-impl Host for Machine<'_> {
-    fn silence(&self, flow: FlowId) -> Option<Duration> {
-        socket_of(self.entries, flow)?.silence()
-    }
-
-    fn min_round_trip(&self, flow: FlowId) -> Option<Duration> {
-        socket_of(self.entries, flow)?.min_round_trip()
-    }
-
-    fn round_trip(&self, flow: FlowId) -> Option<Duration> {
-        socket_of(self.entries, flow).map(|socket| socket.round_trip())
-    }
-
-    fn interface_bytes(&self) -> Option<u64> {
-        nic::bytes_sent(|name| self.connection.routes.iter().any(|it| it.local.interface.device() == name))
-    }
-
-    fn cpu_bound(&self) -> bool {
-        self.cpu_bound
-    }
-
-    fn spare_flows(&self) -> isize {
-        self.connection.process.spare_flows()
-    }
 }

@@ -451,6 +451,9 @@ impl Turn {
                 turn.watch(state, key, |interest| interest.writable |= !is_whole && !was_refused);
             }
             turn.scratch.push(scratch);
+            if let Err(errno) = outcome {
+                state.handle_error(id, errno);
+            }
             match outcome {
                 Ok(1..) | Err(libc::EAGAIN | libc::EINTR) => {}
                 Err(libc::EFAULT) if !was_refused => state.endpoint.handle_bad_buffer(now),

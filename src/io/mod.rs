@@ -9,6 +9,9 @@ pub(crate) mod event_loop;
 pub(crate) mod reactor;
 
 mod agenda;
+mod candidates;
+mod diagnosis;
+mod machine;
 mod mailbox;
 mod meter;
 mod operation;

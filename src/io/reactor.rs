@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::connection::{Connection, LoopAddress, Process};
+use super::connection::{Connection, Ends, LoopAddress, Process};
+use super::diagnosis::Notices;
 use super::driver::Kind;
 use super::event_loop::EventLoop;
 use super::meter::{LONGEST_POLL_GAP, Meter};
@@ -14,7 +15,6 @@ use super::workers::Workers;
 use crate::config::Settings;
 use crate::host::route::Route;
 use crate::host::{self, cpus::Seat};
-use crate::protocol::handle::Handle;
 use crate::protocol::{Features, FlowBudget, Options, Pool};
 use crate::sync::lock;
 use crate::sys::clock::{self, SharedTime};
@@ -39,12 +39,13 @@ pub(crate) struct Reactor {
     /// The loops of NCCL's threads.
     loops: Mutex<Vec<(libc::pthread_t, Arc<EventLoop>)>>,
     pub workers: Workers,
-    /// By the name of NCCL's device.
-    budgets: Mutex<HashMap<String, Arc<FlowBudget>>>,
+    /// By the indices of the interfaces that a comm's flows leave by.
+    budgets: Mutex<HashMap<Vec<u32>, Arc<FlowBudget>>>,
     pub pool: Arc<Pool>,
     /// How many more flows senders may have, beyond the first of each.
     spare_flows: AtomicIsize,
     shortage_until: SharedTime,
+    notices: Notices,
 }
 
 impl Reactor {
@@ -63,19 +64,16 @@ impl Reactor {
             spare_flows: ((host::descriptor_limit() / DESCRIPTOR_SHARE).min(MOST_SPARE_FLOWS) as isize)
                 .into(),
             shortage_until: SharedTime::default(),
+            notices: Notices::default(),
         }))
     }
 
-    pub fn connection(
-        self: &Arc<Self>,
-        handle: Handle,
-        device: &str,
-        routes: Vec<Route>,
-        traffic_class: Option<u8>,
-    ) -> Arc<Connection> {
-        let budget = lock(&self.budgets).entry(device.into()).or_default().clone();
-        let shared = Options { features: Features::ALL, budget, pool: self.pool.clone() };
-        Connection::new(self.clone(), self.common.address.clone(), handle, routes, shared, traffic_class)
+    pub fn connection(self: &Arc<Self>, ends: Ends) -> Arc<Connection> {
+        let interfaces = ends.rails.iter().map(|rail| rail.routes[0].local.interface.index).collect();
+        let budget = lock(&self.budgets).entry(interfaces).or_default().clone();
+        let shared =
+            Options { features: Features::ALL, budget, pool: self.pool.clone(), ..Options::default() };
+        Connection::new(self.clone(), self.common.address.clone(), ends, shared)
     }
 
     /// Moves a connection to the calling thread's loop. For want of descriptors it stays in the common one.
@@ -135,5 +133,9 @@ impl Process for Reactor {
 
     fn handle_shortage(&self) {
         self.shortage_until.set(clock::now() + SHORTAGE_LASTS);
+    }
+
+    fn notices(&self) -> &Notices {
+        &self.notices
     }
 }

@@ -3,12 +3,13 @@ use std::net::TcpListener;
 
 use std::time::Duration;
 
+use super::connection::Ends;
 use super::driver::Kind;
 use super::reactor::Reactor;
 use crate::config::Settings;
 use crate::host::interfaces::Interface;
-use crate::host::route::{Binding, Netdev, Route};
-use crate::protocol::handle::Handle;
+use crate::host::route::{Binding, Netdev, Rail, Reach, Route};
+use crate::protocol::handle::{Handle, Trailer};
 use crate::protocol::{Endpoint, Role};
 
 #[test]
@@ -17,11 +18,19 @@ fn a_panic_fails_the_connection_and_resets_its_flows() {
     let remote = peer.local_addr().unwrap();
     let interface =
         Interface { name: "lo".into(), index: 1, address: remote.ip(), netmask: [255, 0, 0, 0].into() };
-    let route = Route { local: Netdev { interface, numa_node: None }, remote, binding: Binding::Address };
+    let local = Netdev { interface: interface.clone(), numa_node: None };
+    let routes = vec![Route { local, remote, binding: Binding::Address, reach: Reach::ThisHost }];
+    let rails = vec![Rail { chosen: interface, routes }];
     let handle =
         Handle { role: Role::Sender, rail: 0, token: [7; 16], addresses: vec![remote], host: "a".into() };
     let reactor = Reactor::new(Settings::default(), Kind::Epoll, Vec::new()).unwrap();
-    let connection = reactor.connection(handle, "lo", vec![route], None);
+    let connection = reactor.connection(Ends {
+        handle,
+        trailer: Trailer::default(),
+        rails,
+        label: String::new(),
+        traffic_class: None,
+    });
     while reactor.common.try_turn() == Some(true) {}
     let (mut flow, _) = peer.accept().unwrap();
     flow.set_read_timeout(Some(Duration::from_secs(30))).unwrap();

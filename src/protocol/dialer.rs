@@ -1,10 +1,10 @@
-//! Opens flows: when to dial, when to dial again, and when to conclude that the peer is gone.
+//! Opens flows: when to dial, when to dial again, and for how long dials have been refused.
 
 use std::time::Duration;
 
 use super::failure::Failure;
 use super::flow::{Action, Flow, Flows, Loss, Stage};
-use super::handle::{HANDLE_BYTES, Handle};
+use super::handle::{HANDLE_BYTES, Handle, Trailer};
 use super::host::Time;
 
 /// The first wait for a connection: many round trips in a data centre, and far below the
@@ -16,8 +16,8 @@ const MAX_BACKOFF: Duration = Duration::from_millis(320);
 const ATTEMPT_LIFETIME: Duration = Duration::from_secs(2);
 /// After this many failed rounds a rail is tried with one flow at a time.
 const SUSPECT_AFTER: u32 = 2;
-/// Refusals must last this long to mean an exit, rather than one stray reset.
-const REFUSED_FOR: Duration = Duration::from_millis(200);
+/// Refusals further apart than this, which is several dials, are not unbroken.
+const REFUSAL_GAP: Duration = Duration::from_secs(2);
 /// Long enough for the process's other comms to give up their spare flows.
 const EXHAUSTED_FOR: Duration = Duration::from_secs(5);
 
@@ -26,22 +26,28 @@ struct Rail {
     hello: [u8; HANDLE_BYTES],
     failures: u32,
     not_before: Time,
+    /// The first and the last of a run of refusals.
+    refused: Option<(Time, Time)>,
 }
 
 #[derive(Debug)]
 pub(super) struct Dialer {
     rails: Vec<Rail>,
     random: u64,
-    refused_since: Option<Time>,
     exhausted_since: Option<Time>,
 }
 
 impl Dialer {
-    pub fn new(handle: &Handle, rails: usize) -> Self {
-        let hello = |rail| Handle { rail: rail as u8, ..handle.clone() }.encode();
-        let rails = (0..rails).map(|rail| Rail { hello: hello(rail), failures: 0, not_before: Time::ZERO });
+    pub fn new(handle: &Handle, trailer: &Trailer, rails: usize) -> Self {
+        let hello = |rail| Handle { rail: rail as u8, ..handle.clone() }.encode_with(trailer);
+        let rails = (0..rails).map(|rail| Rail {
+            hello: hello(rail),
+            failures: 0,
+            not_before: Time::ZERO,
+            refused: None,
+        });
         let random = u64::from_le_bytes(std::array::from_fn(|at| handle.token[at])) | 1;
-        Self { rails: rails.collect(), random, refused_since: None, exhausted_since: None }
+        Self { rails: rails.collect(), random, exhausted_since: None }
     }
 
     pub fn rails(&self) -> usize {
@@ -92,7 +98,14 @@ impl Dialer {
     pub fn handle_opened(&mut self, rail: usize) {
         self.rails[rail].failures = 0;
         self.rails[rail].not_before = Time::ZERO;
-        (self.refused_since, self.exhausted_since) = (None, None);
+        self.rails.iter_mut().for_each(|rail| rail.refused = None);
+        self.exhausted_since = None;
+    }
+
+    /// For how long every rail has been refused without a break.
+    pub fn refused_for(&self, now: Time) -> Option<Duration> {
+        let run = |rail: &Rail| rail.refused.filter(|run| now < run.1 + REFUSAL_GAP).map(|run| run.1 - run.0);
+        self.rails.iter().map(run).min().flatten()
     }
 
     /// Notes a lost flow. Only a `stranded` comm, which has no other, draws a conclusion.
@@ -103,14 +116,16 @@ impl Dialer {
             self.rails[flow.rail].not_before = now + self.backoff(flow.rail);
             self.rails[flow.rail].failures = self.rails[flow.rail].failures.saturating_add(1);
         }
-        let lasted = |since: &mut Option<Time>, limit| now >= *since.get_or_insert(now) + limit;
         match loss {
             Loss::Refused if stranded => {
-                lasted(&mut self.refused_since, REFUSED_FOR).then_some(Failure::PeerGone)
+                let run = &mut self.rails[flow.rail].refused;
+                let ongoing = run.filter(|run| now < run.1 + REFUSAL_GAP);
+                *run = Some(ongoing.map_or((now, now), |run| (run.0, run.1.max(now))));
+                None
             }
-            Loss::Exhausted(errno) if stranded => {
-                lasted(&mut self.exhausted_since, EXHAUSTED_FOR).then_some(Failure::Exhausted(errno))
-            }
+            Loss::Exhausted(errno) if stranded => (now
+                >= *self.exhausted_since.get_or_insert(now) + EXHAUSTED_FOR)
+                .then_some(Failure::Exhausted(errno)),
             _ => None,
         }
     }

@@ -10,7 +10,7 @@ use super::handle::HandleError;
 pub enum Failure {
     /// Not even the peer's kernel has answered for this long.
     Unreachable(Duration),
-    /// The peer's host answers, but nothing listens there any more.
+    /// Dials are refused: nothing listens there any more, or a firewall says so.
     PeerGone,
     PeerClosed,
     /// The peer sent what no Braid would.
@@ -28,13 +28,27 @@ pub enum Failure {
     Abandoned,
 }
 
+/// What ails a comm that may yet recover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symptom {
+    Refused,
+    /// No flow has been answered for this long.
+    Unreachable(Duration),
+    /// For this long flows have opened, and then lost their data.
+    DataLost(Duration),
+    /// TCP shows no fault, but the peer's Braid has said nothing for this long.
+    Unanswered(Duration),
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Unreachable(time) => {
                 write!(f, "the peer has been unreachable for {:.0} s", time.as_secs_f64())
             }
-            Self::PeerGone => f.write_str("the peer's process is gone: its host refuses new connections"),
+            Self::PeerGone => {
+                f.write_str("the peer's process is gone, or a firewall rejects its connections")
+            }
             Self::PeerClosed => f.write_str("the peer has closed this connection, or no longer knows it"),
             Self::Violation(what) => write!(f, "the peer broke the protocol with {what}"),
             Self::Oversize(Oversize { sent, room }) => write!(

@@ -53,6 +53,10 @@ pub(super) struct Flow {
     pub heard: Time,
     /// The peer's kernel does not answer on this flow.
     pub silent: bool,
+    /// When the liveness check first found it connected.
+    pub first_checked: Option<Time>,
+    /// It was dialled to hear whether the other end runs, and not because the sender wanted it.
+    pub is_ping: bool,
     /// The receive queue that the flow lands on at the peer, if the peer said.
     pub queue: Option<u32>,
     /// Bytes to write before anything else: the handshake, and all that a receiver says.
@@ -119,6 +123,8 @@ impl Flows {
             born: now,
             heard: now,
             silent: false,
+            first_checked: None,
+            is_ping: false,
             queue: None,
             control: handshake.to_vec(),
             said_bye: false,

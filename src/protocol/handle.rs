@@ -17,6 +17,20 @@ const ADDRESSES_AT: usize = 25;
 /// The secret that admits a flow to its comm.
 pub type Token = [u8; 16];
 
+/// Tells apart the comms of one listen; 0 if either end is of release 0.1.0.
+#[doc(hidden)]
+pub type Nonce = u32;
+
+/// What follows the host name, where release 0.1.0 does not look.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Trailer {
+    /// A sender draws it. In a listen's handle, any but 0 says that the receiver reads it.
+    pub nonce: Nonce,
+    /// More of the writer's listeners, which are not rails: they are tried if those cannot be reached.
+    pub further: Vec<SocketAddr>,
+}
+
 /// Which way a comm carries messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -72,29 +86,40 @@ impl fmt::Display for HandleError {
 impl Handle {
     /// Addresses that do not fit (beyond five of IPv6) are left out, and the host name is cut.
     pub fn encode(&self) -> [u8; HANDLE_BYTES] {
+        pad(&self.encode_within(HANDLE_BYTES))
+    }
+
+    /// Further addresses take only the room that the host name leaves.
+    #[doc(hidden)]
+    pub fn encode_with(&self, trailer: &Trailer) -> [u8; HANDLE_BYTES] {
+        let mut out = self.encode_within(HANDLE_BYTES - 1 - size_of::<Nonce>());
+        out.push(0);
+        out.extend(trailer.nonce.to_le_bytes());
+        for &address in &trailer.further {
+            push_address(&mut out, address, HANDLE_BYTES);
+        }
+        pad(&out)
+    }
+
+    fn encode_within(&self, room: usize) -> Vec<u8> {
         let mut out = Vec::with_capacity(2 * HANDLE_BYTES);
         out.extend(MAGIC);
         out.extend([VERSION, OLDEST_VERSION, u8::from(self.role == Role::Receiver), self.rail]);
         out.extend(self.token);
         out.push(0);
-        for address in self.addresses.iter().take(MAX_RAILS) {
-            let before = out.len();
-            match address.ip() {
-                IpAddr::V4(ip) => out.extend([4].iter().chain(&ip.octets())),
-                IpAddr::V6(ip) => out.extend([6].iter().chain(&ip.octets())),
-            }
-            out.extend(address.port().to_le_bytes());
-            if out.len() > HANDLE_BYTES {
-                out.truncate(before);
-                break;
-            }
-            out[ADDRESSES_AT - 1] += 1;
-        }
+        let addresses = self.addresses.iter().take(MAX_RAILS);
+        out[ADDRESSES_AT - 1] = addresses.take_while(|&&it| push_address(&mut out, it, room)).count() as u8;
         out.extend(self.host.bytes());
-        std::array::from_fn(|at| out.get(at).copied().unwrap_or(0))
+        out.truncate(room);
+        out
     }
 
     pub fn decode(bytes: &[u8; HANDLE_BYTES]) -> Result<Self, HandleError> {
+        Self::decode_with_trailer(bytes).map(|(handle, _)| handle)
+    }
+
+    #[doc(hidden)]
+    pub fn decode_with_trailer(bytes: &[u8; HANDLE_BYTES]) -> Result<(Self, Trailer), HandleError> {
         let mut rest = &bytes[..];
         if take(&mut rest)? != MAGIC {
             return Err(HandleError::Foreign);
@@ -109,10 +134,31 @@ impl Handle {
             return Err(HandleError::Malformed);
         }
         let addresses = (0..count).map(|_| take_address(&mut rest)).collect::<Result<_, _>>()?;
-        let host = rest.iter().take_while(|&&byte| byte != 0).map(|&byte| host_character(byte)).collect();
+        let host: String =
+            rest.iter().take_while(|&&byte| byte != 0).map(|&byte| host_character(byte)).collect();
         let role = if role == 1 { Role::Receiver } else { Role::Sender };
-        Ok(Self { role, rail, token, addresses, host })
+        rest = rest.get(host.len() + 1..).unwrap_or_default();
+        let nonce = take(&mut rest).map_or(0, Nonce::from_le_bytes);
+        let further = std::iter::from_fn(|| take_address(&mut rest).ok()).collect();
+        Ok((Self { role, rail, token, addresses, host }, Trailer { nonce, further }))
     }
+}
+
+fn pad(bytes: &[u8]) -> [u8; HANDLE_BYTES] {
+    std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
+}
+
+/// Returns whether it fitted.
+fn push_address(out: &mut Vec<u8>, address: SocketAddr, room: usize) -> bool {
+    let before = out.len();
+    match address.ip() {
+        IpAddr::V4(ip) => out.extend([4].iter().chain(&ip.octets())),
+        IpAddr::V6(ip) => out.extend([6].iter().chain(&ip.octets())),
+    }
+    out.extend(address.port().to_le_bytes());
+    let fits = out.len() <= room;
+    out.truncate(if fits { room } else { before });
+    fits
 }
 
 /// A peer's name goes into logs and labels, so only the characters of a host name pass.
@@ -162,6 +208,21 @@ mod tests {
     fn what_does_not_fit_is_left_out() {
         let decoded = Handle::decode(&handle(&["[::1]:9"; 8], "a-very-long-host-name").encode()).unwrap();
         assert_eq!((decoded.addresses.len(), decoded.host.as_str()), (5, "a-very-l"));
+    }
+
+    #[test]
+    fn a_trailer_is_invisible_to_the_last_release_and_takes_only_spare_room() {
+        let further = ["192.0.2.1:1", "[::2]:2", "192.0.2.3:3"].map(|it| it.parse().unwrap());
+        let trailer = Trailer { nonce: 9, further: further.into() };
+        for (name_bytes, kept) in [(5, &[0, 1, 2][..]), (70, &[0, 2]), (91, &[])] {
+            let handle = handle(&["127.0.0.1:1"], &"n".repeat(name_bytes));
+            let expected = Trailer { nonce: 9, further: kept.iter().map(|&at| further[at]).collect() };
+            assert_eq!(
+                Handle::decode_with_trailer(&handle.encode_with(&trailer)),
+                Ok((handle.clone(), expected))
+            );
+            assert_eq!(Handle::decode_with_trailer(&handle.encode()), Ok((handle, Trailer::default())));
+        }
     }
 
     #[test]

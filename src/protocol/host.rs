@@ -35,6 +35,11 @@ pub trait Host {
     fn round_trip(&self, _flow: FlowId) -> Option<Duration> {
         None
     }
+    /// The largest packet that the kernel believes to pass on a flow.
+    #[doc(hidden)]
+    fn path_mtu(&self, _flow: FlowId) -> Option<u32> {
+        None
+    }
     /// The bytes that the comm's interface has sent, for all processes together.
     #[doc(hidden)]
     fn interface_bytes(&self) -> Option<u64> {

@@ -1,61 +1,172 @@
 //! Tells a peer that cannot be reached from one that is late or paused.
 //!
-//! The kernel of a late peer still answers TCP, so only the kernel's silence counts.
+//! The kernel of a late peer still answers TCP, so only trouble that TCP shows is an error: no flow is
+//! answered, or flow after flow is lost with data in it. A peer whose Braid says nothing is a warning.
 
 use std::time::Duration;
 
-use super::flow::{Flows, Stage};
+use super::flow::{Flow, Flows, Stage};
 use super::host::{Host, Time};
 
 /// How often a comm with pending work checks. Timeouts are whole seconds.
-pub(super) const CHECK_EVERY: Duration = Duration::from_millis(500);
+const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// A longer gap between checks means that this process was paused, which is not the peer's fault.
 const LONGEST_STEP: Duration = Duration::from_secs(1);
+/// Longer than the pause between a sender's probes, whose answer may be on its way.
+const SILENT_AFTER: Duration = Duration::from_secs(1);
+/// By then TCP has timed out three times on a flow that connected and then stuck.
+const PROVEN_AFTER: Duration = Duration::from_secs(2);
 /// Keep-alive probes reveal a silence at most this long after it began.
 const DETECTION_LAG: Duration = Duration::from_secs(10);
+/// New flows get this long to cure a silence, however old it was when it was noticed.
+const REDIAL_GRACE: Duration = Duration::from_secs(1);
+/// A flow that swallows data is given up in about a second, so losses further apart are not one fault.
+pub(super) const SETBACK_LASTS: Duration = Duration::from_secs(3);
+/// A peer gets three pings before it is called unanswering, and they are at least a second apart.
+const PING_SHARE: u32 = 4;
 
 #[derive(Debug, Default)]
 pub(super) struct Liveness {
     checked: Time,
+    progress: u64,
     pending_for: Duration,
-    unreachable_for: Duration,
+    /// How long the trouble has lasted, and for how much of that it has been known.
+    pub troubled_for: Duration,
+    known_for: Duration,
+    /// When a check last found no flow answered.
+    silent_at: Option<Time>,
+    /// When a flow was last lost with data in it, and when one last opened.
+    setback_at: Option<Time>,
+    opened_at: Option<Time>,
+    unanswered_for: Duration,
+    pinged_after: Duration,
+    /// When a ping that got through began, and when it did.
+    witness: Option<(Time, Time)>,
 }
 
 impl Liveness {
     pub fn rest(&mut self, now: Time) {
-        *self = Self { checked: now, ..Self::default() };
+        *self = Self { checked: now, progress: self.progress, ..Self::default() };
     }
 
-    /// Marks silent flows, and returns for how long the peer has been unreachable.
-    pub fn check(&mut self, flows: &mut Flows, host: &impl Host, now: Time) -> Duration {
-        if now < self.checked + CHECK_EVERY {
-            return self.unreachable_for;
+    pub fn handle_setback(&mut self, now: Time) {
+        self.setback_at = Some(now);
+    }
+
+    pub fn handle_opened(&mut self, flow: &Flow, now: Time) {
+        (self.opened_at, self.unanswered_for, self.pinged_after) =
+            (Some(now), Duration::ZERO, Duration::ZERO);
+        self.witness = self.witness.or(flow.is_ping.then_some((flow.born, now)));
+    }
+
+    /// Marks silent flows. Returns for how long the peer has been unreachable, if it is so now.
+    /// `progress` is any count that grows when data arrives.
+    pub fn check(
+        &mut self,
+        flows: &mut Flows,
+        host: &impl Host,
+        progress: u64,
+        now: Time,
+    ) -> Option<Duration> {
+        if now < self.next_check() {
+            return None;
         }
         let previous = std::mem::replace(&mut self.checked, now);
         let step = (now - previous).min(LONGEST_STEP);
-        self.pending_for += step;
-        let mut shortest = None;
+        let pending_for = self.pending_for + step;
+        if progress != self.progress {
+            *self = Self { checked: now, progress, pending_for, ..Self::default() };
+            return None;
+        }
+        self.pending_for = pending_for;
         if flows.iter().any(|flow| flow.is_open() && flow.heard > previous) {
-            shortest = Some(Duration::ZERO);
+            (self.unanswered_for, self.pinged_after) = Default::default();
         } else {
-            for flow in flows.iter_mut().filter(|flow| !matches!(flow.stage, Stage::Dialing { .. })) {
-                let silence = host.silence(flow.id).unwrap_or_default();
-                // Longer than the pause between a sender's probes, whose answer may be on its way.
-                flow.silent = silence > 2 * CHECK_EVERY || (flow.silent && silence > Duration::ZERO);
-                shortest = Some(shortest.map_or(silence, |other: Duration| other.min(silence)));
+            self.unanswered_for += step;
+        }
+        let silence = mark_silent_flows(flows, host, now);
+        self.mark_overtaken_flows(flows, now);
+        self.silent_at = silence.map(|_| now).or(self.silent_at);
+        // One check may catch a new flow before it has been given anything to lose.
+        let is_calm = self.silent_at.is_none_or(|at| at < previous) && !is_recent(self.setback_at, now);
+        // A handshake that only the kernel has answered shows a paused peer once it has stood a while.
+        let is_settled = flows.iter().any(|flow| flow.is_open() || is_proven(flow, now));
+        if is_calm && (is_settled || self.troubled_for.is_zero()) {
+            (self.troubled_for, self.known_for) = Default::default();
+            return None;
+        }
+        let earlier = silence.unwrap_or_default().min(self.pending_for).min(DETECTION_LAG);
+        self.troubled_for = earlier.max(self.troubled_for + step);
+        self.known_for += step;
+        let is_current = silence.is_some() || self.setback_at.is_some_and(|at| at >= previous);
+        (is_current && self.known_for > REDIAL_GRACE).then_some(self.troubled_for)
+    }
+
+    /// The peer's Braid has answered a ping, so a flow that has waited since well before that is dead,
+    /// though a proxy on it acknowledges every byte.
+    fn mark_overtaken_flows(&mut self, flows: &mut Flows, now: Time) {
+        let Some((began, _)) = self.witness.take_if(|(_, opened)| now >= *opened + SILENT_AFTER) else {
+            return;
+        };
+        for flow in flows.iter_mut().filter(|flow| flow.is_open()) {
+            if flow.outbox.awaited().is_some_and(|(since, _)| since + SILENT_AFTER <= began) {
+                (flow.silent, self.setback_at) = (true, Some(now));
             }
         }
-        self.unreachable_for = match shortest {
-            Some(silence) if silence <= 2 * CHECK_EVERY => Duration::ZERO,
-            silence => {
-                let known = silence.unwrap_or_default().min(self.pending_for).min(DETECTION_LAG);
-                known.max(self.unreachable_for + step)
-            }
-        };
-        self.unreachable_for
+    }
+
+    /// Whether to dial a flow just to hear the peer's Braid, whose silence is a warning at `limit`.
+    pub fn poll_ping(&mut self, limit: Duration) -> bool {
+        let is_due = self.unanswered_for >= self.pinged_after + ping_gap(limit);
+        if is_due {
+            self.pinged_after = self.unanswered_for;
+        }
+        is_due
+    }
+
+    /// For how long the peer's Braid has said nothing, once that is past the limit and a ping.
+    pub fn unanswered(&self, limit: Duration) -> Option<Duration> {
+        Some(self.unanswered_for).filter(|&time| time >= limit.max(2 * ping_gap(limit)))
+    }
+
+    /// Whether the last check found no flow answered, and none has opened since.
+    pub fn is_silent(&self) -> bool {
+        self.silent_at == Some(self.checked) && self.opened_at < self.silent_at
+    }
+
+    /// Whether handshakes pass and data does not.
+    pub fn loses_data(&self, now: Time) -> bool {
+        is_recent(self.setback_at, now) && is_recent(self.opened_at, now)
     }
 
     pub fn next_check(&self) -> Time {
         self.checked + CHECK_EVERY
     }
+}
+
+fn ping_gap(limit: Duration) -> Duration {
+    (limit / PING_SHARE).max(SILENT_AFTER)
+}
+
+fn is_proven(flow: &Flow, now: Time) -> bool {
+    flow.first_checked.is_some_and(|at| now >= at + PROVEN_AFTER)
+}
+
+fn is_recent(event: Option<Time>, now: Time) -> bool {
+    event.is_some_and(|at| now < at + SETBACK_LASTS)
+}
+
+/// Returns the shortest silence, or `None` if some flow shows that the peer's kernel answers. One that
+/// awaits an answer, and is too young to have been found silent, shows nothing.
+fn mark_silent_flows(flows: &mut Flows, host: &impl Host, now: Time) -> Option<Duration> {
+    let (mut shortest, mut is_answered) = (None::<Duration>, false);
+    for flow in flows.iter_mut().filter(|flow| !matches!(flow.stage, Stage::Dialing { .. })) {
+        let silence = host.silence(flow.id);
+        flow.first_checked.get_or_insert(now);
+        is_answered |= silence.is_none_or(|silence| silence <= SILENT_AFTER && is_proven(flow, now));
+        let silence = silence.unwrap_or_default();
+        flow.silent = silence > SILENT_AFTER || (flow.silent && silence > Duration::ZERO);
+        shortest = Some(shortest.map_or(silence, |other| other.min(silence)));
+    }
+    (!is_answered).then(|| shortest.unwrap_or_default())
 }

@@ -32,6 +32,8 @@ pub use endpoint::Options;
 pub use endpoint::{Endpoint, Setup};
 pub use failure::Failure;
 #[doc(hidden)]
+pub use failure::Symptom;
+#[doc(hidden)]
 pub use features::Features;
 pub use flow::{Action, Loss};
 pub use flow_id::{FlowId, FlowSet};

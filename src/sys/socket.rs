@@ -9,7 +9,7 @@ use std::time::Duration;
 use socket2::{Domain, TcpKeepalive, Type};
 
 use super::descriptor::Descriptor;
-use crate::host::route::{Binding, Route};
+use crate::host::route::{Binding, Reach, Route};
 use crate::protocol::Loss;
 
 /// Keep-alive probes show whether a quiet peer is still there. They come this many times in a
@@ -20,6 +20,11 @@ const KEEPALIVE_SECONDS: (u64, u64) = (1, 5);
 const KEEPALIVE_MISSES: u32 = 6;
 /// One unanswered probe may merely be on its way.
 const MISSED_PROBES: u8 = 2;
+/// TCP has retried for over a second by this many timeouts in a row.
+const STUCK_RETRANSMITS: u8 = 3;
+/// The IP and TCP headers, which a packet has beside its segment.
+const HEADERS_V4: u16 = 40;
+const HEADERS_V6: u16 = 60;
 /// Linux 6.15's `TCP_RTO_MAX_MS`, and the least that it takes. It keeps retransmissions and window
 /// probes from backing off for minutes, which would hide both an outage and its end.
 const TCP_RTO_MAX_MS: c_int = 44;
@@ -44,9 +49,12 @@ pub fn tcp(address: SocketAddr) -> io::Result<Descriptor<socket2::Socket>> {
 
 impl Socket {
     /// Starts to connect, from a new source port.
-    pub fn dial(route: &Route, options: Options) -> Result<Self, Loss> {
-        let socket =
-            tcp(route.remote).and_then(|inner| Self::adopt(inner, options)).map_err(|error| loss(&error))?;
+    pub fn dial(route: &Route, options: Options, packet_limit: Option<u16>) -> io::Result<Self> {
+        let socket = Self::adopt(tcp(route.remote)?, options)?;
+        if let Some(limit) = packet_limit {
+            let headers = if route.remote.is_ipv4() { HEADERS_V4 } else { HEADERS_V6 };
+            socket.inner.set_tcp_mss((limit - headers).into())?;
+        }
         let interface = &route.local.interface;
         if route.binding == Binding::Device {
             // Before Linux 5.7 this needs a privilege; the source address then has to do.
@@ -56,13 +64,16 @@ impl Socket {
             // Leaves the choice of port to `connect`, which can reuse one for each destination.
             let _ = set_option(&*socket.inner, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             let source = interface.scoped(SocketAddr::new(interface.address, 0));
-            socket.inner.bind(&source.into()).map_err(|error| loss(&error))?;
+            socket.inner.bind(&source.into())?;
         }
         match socket.inner.connect(&route.remote.into()) {
-            Err(error) if error.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
-                Err(Loss::Exhausted(libc::EADDRNOTAVAIL))
+            // With a route and a source address, this means that every port is in use.
+            Err(error)
+                if error.raw_os_error() == Some(libc::EADDRNOTAVAIL) && route.reach < Reach::NoRoute =>
+            {
+                Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
             }
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(loss(&error)),
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(socket),
         }
     }
@@ -119,8 +130,24 @@ impl Socket {
     pub fn silence(&self) -> Option<Duration> {
         let info = self.info()?;
         let last_answer = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        // The peer's packets may arrive while ours do not.
+        let retried = if info.tcpi_retransmits >= STUCK_RETRANSMITS { info.tcpi_retransmits } else { 0 };
+        let stuck = Duration::from_micros(info.tcpi_rto.into()) * retried.into() / 2;
         (info.tcpi_unacked > 0 || info.tcpi_probes >= MISSED_PROBES)
-            .then(|| Duration::from_millis(last_answer.into()))
+            .then(|| Duration::from_millis(last_answer.into()).max(stuck))
+    }
+
+    /// The last ICMP error. If this takes the error that ended the flow, a read finds the stream's end.
+    pub fn take_path_error(&self) -> Option<i32> {
+        self.inner.take_error().ok()??.raw_os_error().filter(|&errno| is_about_the_path(errno))
+    }
+
+    pub fn path_mtu(&self) -> Option<u32> {
+        self.info().map(|info| info.tcpi_pmtu).filter(|&mtu| mtu > 0)
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.inner.peer_addr().ok()?.as_socket()
     }
 
     /// `None` until TCP has connected, and before Linux 4.6.
@@ -180,6 +207,15 @@ pub fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int
     let status =
         unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Whether a transfer's error tells of the path, as those from ICMP messages do.
+pub fn is_about_the_path(errno: i32) -> bool {
+    use libc::{
+        EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET, ENOPROTOOPT, EPERM, EPROTO,
+    };
+    [EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET, ENOPROTOOPT, EPERM, EPROTO]
+        .contains(&errno)
 }
 
 /// Whose fault an error is.

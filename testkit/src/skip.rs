@@ -1,6 +1,7 @@
 //! Skips a test that lacks root or a tool, aloud. CI never skips.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -27,4 +28,12 @@ pub fn namespaces() -> Option<()> {
 pub fn tun_devices() -> Option<()> {
     namespaces()?;
     needs("/dev/net/tun", std::fs::File::open("/dev/net/tun").ok().map(drop))
+}
+
+/// `BRAID_LIBNCCL`, or the copy that the referee keeps.
+pub fn libnccl() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from);
+    let cache = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
+    let path = variable("BRAID_LIBNCCL").or(cache.map(|cache| cache.join("nccl-referee/libnccl-2.30.7.so")));
+    needs("NVIDIA's libnccl.so.2 in BRAID_LIBNCCL", path.filter(|path| path.exists()))
 }

@@ -109,7 +109,7 @@ impl Host for HollowSockets {
 }
 
 impl Sockets<Hollow> for HollowSockets {
-    fn dial(&mut self, flow: FlowId, rail: usize) {
+    fn dial(&mut self, flow: FlowId, rail: usize, _packet_limit: Option<u16>) {
         self.open.push(Socket { flow, rail, incoming: Pipe::default(), outgoing: Pipe::default() });
     }
 
@@ -120,7 +120,7 @@ impl Sockets<Hollow> for HollowSockets {
     fn accept(&mut self, mut admit: impl FnMut(usize, u32) -> Option<FlowId>) {
         for rail in std::mem::take(&mut self.backlog) {
             if let Some(flow) = admit(rail, 0) {
-                self.dial(flow, rail);
+                self.dial(flow, rail, None);
             }
         }
     }

@@ -75,8 +75,8 @@ fn a_mistaken_call_is_refused_and_harms_nothing() {
     rank.run((), |job, ()| {
         const GPU_MEMORY: i32 = 2;
         let (nccl, buffer) = (job.nccl(), Buffer::new(8));
-        let (listener, mut handle) = nccl.listen(0).unwrap();
-        let (send, receive) = (nccl.connect(0, handle.clone()).unwrap(), listener.accept().unwrap());
+        let (listener, handle) = nccl.listen(0).unwrap();
+        let (send, receive) = (nccl.connect(0, handle).unwrap(), listener.accept().unwrap());
         assert_eq!(nccl.properties(1).err(), Some(NET_INVALID_ARGUMENT));
         assert_eq!(nccl.listen(-1).err(), Some(NET_INVALID_ARGUMENT));
         assert_eq!(send.try_post(null_mut(), 8, null_mut(), 0).err(), Some(NET_INVALID_ARGUMENT));
@@ -86,7 +86,10 @@ fn a_mistaken_call_is_refused_and_harms_nothing() {
         );
         assert_eq!(send.register_as(&buffer, GPU_MEMORY).err(), Some(NET_INVALID_USAGE));
         assert_eq!(send.try_post(buffer.pointer(), 1 << 31, null_mut(), 0).err(), Some(NET_INVALID_USAGE));
-        assert_eq!(nccl.try_connect(0, &mut handle).err(), Some(NET_INVALID_USAGE));
+        // Release 0.1.0's listen takes one comm, and its handle has no trailer.
+        let mut old = decode(&nccl.listen(0).unwrap().1).encode().to_vec();
+        nccl.connect(0, old.clone()).unwrap();
+        assert_eq!(nccl.try_connect(0, &mut old).err(), Some(NET_INVALID_USAGE));
         for members in [&[][..], &[0, 0], &[0, 1]] {
             assert_eq!(nccl.fuse(members), Err(NET_INVALID_USAGE));
         }
@@ -101,34 +104,39 @@ fn connecting_to_a_listen_that_is_closed_or_whose_process_is_gone_is_a_remote_er
         // In a namespace, where nobody else can take over the port.
         require_root!();
         let network = Network::plain();
-        let mut pair = Pair::on(&network, &[]);
+        let mut pair = Pair::on(&network, &[("NCCL_BRAID_TIMEOUT", "2")]);
         let handle = pair.receiver.listen();
         pair.receiver.run((), |job, ()| job.listeners[0].close());
         assert!(!gone || pair.receiver.exit().success());
         assert_eq!(pair.sender.start_connect(handle).wait(), Err(NET_REMOTE_ERROR));
-        assert_mentions(&pair.sender.only_warning(), &["far (192.0.2.2:", cause]);
+        assert_mentions(&pair.sender.only_error(), &["far (192.0.2.2:", cause]);
     }
 }
 
 #[test]
-fn a_killed_peer_is_a_remote_error_with_one_warning_that_names_it() {
+fn a_killed_peer_is_a_warning_at_once_and_then_a_remote_error() {
     require_root!();
     let network = Network::plain();
     let warnings =
         [["receiving from near (192.0.2.1:", "receive(s)"], ["sending to far (192.0.2.2:", "send(s)"]];
-    for traffic in [Traffic::Large, Traffic::Small] {
-        for (killed, parts) in warnings.iter().enumerate() {
-            // With no timeout, the error cannot be one.
-            let pair = Pair::on(&network, &[("NCCL_BRAID_TIMEOUT", "0")]).streaming(traffic);
-            let survivor = pair.ranks()[1 - killed];
-            pair.ranks()[killed].signal(Signal::SIGKILL);
-            assert_eq!(survivor.failure().0, NET_REMOTE_ERROR);
-            survivor.destroy();
-            assert_mentions(
-                &survivor.only_warning(),
-                &[parts[0], parts[1], "on r0", "process is gone", "bytes pending for"],
-            );
-        }
+    let kill = |(traffic, killed): (Traffic, usize)| {
+        // With no timeout, the error cannot be one.
+        let pair = Pair::on(&network, &[("NCCL_BRAID_TIMEOUT", "0")]).streaming(traffic);
+        pair.ranks()[killed].signal(Signal::SIGKILL);
+        (pair, killed)
+    };
+    for (pair, killed) in
+        [(Traffic::Large, 0), (Traffic::Large, 1), (Traffic::Small, 0), (Traffic::Small, 1)].map(kill)
+    {
+        let (survivor, [peer, pending]) = (pair.ranks()[1 - killed], warnings[killed]);
+        assert_eq!(survivor.failure().0, NET_REMOTE_ERROR);
+        survivor.destroy();
+        let [early, error] = survivor.lines_with("WARN ").try_into().unwrap();
+        assert_mentions(&early, &[peer, "still trying", "process is gone"]);
+        assert_mentions(
+            &error,
+            &[peer, pending, "on r0", "process is gone", "firewall", "bytes pending for"],
+        );
     }
 }
 

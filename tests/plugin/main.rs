@@ -6,11 +6,13 @@
 mod harness;
 
 mod contract;
+mod diagnoses;
 mod drivers;
 mod endurance;
 mod errors;
 mod faults;
 mod interfaces;
+mod lifetimes;
 mod measurements;
 mod patience;
 mod rails;
@@ -18,3 +20,4 @@ mod resources;
 mod settings;
 mod strays;
 mod teardown;
+mod topologies;

@@ -42,13 +42,22 @@ fn late_and_stopped_peers_are_not_errors() {
     connecting.wait().unwrap();
     for pair in [unaccepted, stopped_listener] {
         pair.receiver.accept();
-        pair.streaming(Traffic::Mixed).finish();
+        pair.streaming(Traffic::Mixed).transfer(0);
     }
-    for pair in late.into_iter().map(|it| it.0).chain(stopped).chain([both_stopped]) {
-        pair.ranks().iter().for_each(|rank| rank.signal(Signal::SIGCONT));
+    for pair in late.into_iter().map(|it| it.0) {
         pair.resume();
         pair.advance();
         pair.finish();
+    }
+    for (pair, (_, side)) in stopped.iter().zip(cases()) {
+        let waiting = pair.ranks()[1 - side];
+        wait_until("a warning", || !waiting.lines_with("WARN ").is_empty());
+        assert_mentions(&waiting.only_warning(), &["Braid has not answered for", "stopped"]);
+    }
+    for pair in stopped.into_iter().chain([both_stopped]) {
+        pair.ranks().iter().for_each(|rank| rank.signal(Signal::SIGCONT));
+        pair.advance();
+        pair.transfer(0);
     }
 }
 

@@ -40,6 +40,7 @@ struct Table {
     /// On wire 1 it aborts as release 0.1.0 does: it voids its seals, and gives its buffers back
     /// while the kernel may still read them.
     wire_1: bool,
+    salvages: bool,
     seals_void: Rc<Cell<bool>>,
 }
 
@@ -68,7 +69,10 @@ impl BraidEnd {
         } else {
             Endpoint::with_options(&setup, shared.clone(), Time::ZERO)
         };
-        Self { driver: Driver::new(endpoint), table: Table { comm, side, wire_1, ..Table::default() } }
+        Self {
+            driver: Driver::new(endpoint),
+            table: Table { comm, side, wire_1, salvages: scenario.seed % 2 == 1, ..Table::default() },
+        }
     }
 
     /// Notes that a socket is ready. One that it does not know was dialled by the peer.
@@ -110,6 +114,10 @@ impl Requests for BraidEnd {
 
     fn close(&mut self, now: Time) {
         self.table.seals_void.set(self.table.wire_1);
+        // As `deregMr` does, and a bare close does not.
+        if self.table.salvages {
+            self.driver.endpoint.salvage();
+        }
         self.driver.endpoint.close(now);
     }
 
@@ -186,6 +194,10 @@ impl Host for ModelSockets<'_> {
         socket.connected.then_some(socket.sender.round_trip.least)
     }
 
+    fn path_mtu(&self, _flow: FlowId) -> Option<u32> {
+        Some(self.machine.scenario.network.mtu as u32)
+    }
+
     fn interface_bytes(&self) -> Option<u64> {
         Some(self.machine.kernel.sent_bytes(self.machine.scenario.host_of(self.ranks()[self.table.side])))
     }
@@ -200,10 +212,11 @@ impl Host for ModelSockets<'_> {
 }
 
 impl Sockets<Buffer> for ModelSockets<'_> {
-    fn dial(&mut self, flow: FlowId, rail: usize) {
+    fn dial(&mut self, flow: FlowId, rail: usize, packet_limit: Option<u16>) {
         let hosts = self.ranks().map(|rank| self.machine.scenario.host_of(rank));
         let options = SocketOptions { rto_min: self.machine.scenario.rto_min, ..OPTIONS };
-        let dial = Dial { comm: self.table.comm, hosts, options, rail, dialer: self.table.side };
+        let dial =
+            Dial { comm: self.table.comm, hosts, options, rail, dialer: self.table.side, packet_limit };
         self.table.open.push((flow, self.machine.kernel.dial(dial)));
     }
 

@@ -23,7 +23,7 @@ pub enum Readiness {
 
 /// The sockets of one endpoint.
 pub trait Sockets<R>: Host {
-    fn dial(&mut self, flow: FlowId, rail: usize);
+    fn dial(&mut self, flow: FlowId, rail: usize, packet_limit: Option<u16>);
     fn close(&mut self, flow: FlowId, flush: bool);
     /// Offers each flow that the peer has dialled to `admit`, by its rail and its receive queue.
     fn accept(&mut self, admit: impl FnMut(usize, u32) -> Option<FlowId>);
@@ -132,7 +132,9 @@ impl<R: Region> Driver<R> {
         loop {
             if let Some(action) = self.endpoint.poll_action() {
                 match action {
-                    Action::Dial { flow, rail } => sockets.dial(flow, rail),
+                    Action::Dial { flow, rail } => {
+                        sockets.dial(flow, rail, self.endpoint.packet_limit().map(|it| it.0))
+                    }
                     Action::Close { flow, flush } => sockets.close(flow, flush),
                 }
             } else if let Some(flow) = self.endpoint.poll_resumed() {

@@ -24,6 +24,7 @@ mod world;
 mod checks {
     mod budgets;
     mod figures;
+    mod liveness;
     mod model;
     mod parking;
     mod properties;

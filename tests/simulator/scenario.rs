@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nccl_net_braid::protocol::Time;
 
-use crate::net::{Change, Fault, Network, SocketOptions};
+use crate::net::{Change, Fault, Filter, Network, SocketOptions};
 use crate::workload::{MIB, Message, Workload};
 
 /// The sides of a comm, and the two ranks of a plain stream.
@@ -39,6 +39,7 @@ pub enum Incident {
         lasts: Duration,
     },
     Switch(Change),
+    Filter(Filter),
     /// A rank's process stops for this long, while its kernel runs on.
     Pause {
         rank: usize,

@@ -117,6 +117,7 @@ impl World {
                 options: SocketOptions { rto_min: scenario.rto_min, ..socket::OPTIONS },
                 rail: 0,
                 dialer: 0,
+                packet_limit: None,
             });
         }
         [0, 1].map(|side| End::Socket(Box::new(SocketEnd::new(first..kernel.connections.len(), side))))
@@ -286,6 +287,7 @@ impl World {
                 connections.for_each(|connection| self.kernel.strike(connection, 0, fault))
             }
             Incident::Outage { rail, lasts } => self.kernel.take_down(rail, lasts),
+            Incident::Filter(filter) => self.kernel.filter = Some(filter),
             Incident::Switch(change) => self.kernel.change(change),
             Incident::Pause { rank, lasts } => {
                 self.ranks[rank].paused_until = self.ranks[rank].paused_until.max(now + lasts)

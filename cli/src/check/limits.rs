@@ -11,7 +11,7 @@ use nix::sched::sched_getaffinity;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::Pid;
 
-use super::Finding;
+use super::{Finding, remedy};
 use crate::size;
 
 /// Spare flows may take a quarter of the limit, and stop at 1024.
@@ -93,10 +93,7 @@ impl Sysctl {
         if (self.is_fine)(&numbers) {
             Finding::ok(state)
         } else {
-            Finding::warning(
-                format!("{state} {}", self.harm),
-                format!("sysctl -w {}='{}'", self.name, self.advised),
-            )
+            Finding::warning(format!("{state} {}", self.harm), remedy::sysctls(&[(self.name, self.advised)]))
         }
     }
 }
@@ -133,7 +130,11 @@ fn zero_copy(mode: ZeroCopy) -> Finding {
             "sends cannot use MSG_ZEROCOPY once they exceed the {} of memory that may be locked",
             size::rounded(locked as usize)
         ),
-        "ulimit -l unlimited; in a container, --ulimit memlock=-1 or the capability IPC_LOCK",
+        remedy::limit(
+            "-l unlimited",
+            "memlock=-1",
+            "add IPC_LOCK to the container's securityContext.capabilities",
+        ),
     )
 }
 
@@ -190,7 +191,7 @@ fn descriptors() -> Finding {
     match host::descriptor_limit() {
         limit @ ..AMPLE_DESCRIPTORS => Finding::warning(
             format!("only {limit} files may be open, which limits the number of flows"),
-            "ulimit -n 65536; in a container, --ulimit nofile=65536",
+            remedy::limit("-n 65536", "nofile=65536", "begin the job's command with ulimit -n $(ulimit -Hn)"),
         ),
         limit => Finding::ok(format!("{limit} files may be open")),
     }

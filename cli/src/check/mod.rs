@@ -1,15 +1,18 @@
 //! `braid check`: whether a job started from here would run on Braid, and what would slow it.
 
+mod interfaces;
 mod limits;
 mod loading;
 pub mod probe;
+mod remedy;
 mod settings;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use nccl_net_braid::VERSION;
+use nccl_net_braid::{VERSION, host};
+use serde_json::json;
 
 use crate::launch::Plugin;
 use crate::launch::variables::Variables;
@@ -18,9 +21,13 @@ use crate::launch::variables::Variables;
 pub struct Args {
     #[command(flatten)]
     plugin: Plugin,
+    /// Print the findings as one JSON object
+    #[arg(long)]
+    json: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 enum Level {
     Ok,
     Note,
@@ -55,48 +62,65 @@ impl Finding {
     }
 }
 
-#[derive(Default)]
 struct Report {
-    levels: Vec<Level>,
+    as_json: bool,
+    findings: Vec<(&'static str, Finding)>,
 }
 
 impl Report {
+    fn say(&self, line: &str) {
+        if !self.as_json {
+            print(&line.replace(char::is_control, "?"));
+        }
+    }
+
     /// Prints at once, so that a step that takes long shows which it is.
-    fn section(&mut self, title: &str, findings: Vec<Finding>) {
-        let mut lines = vec![String::new(), title.into()];
-        for Finding { level, text, remedy } in findings {
+    fn section(&mut self, title: &'static str, findings: Vec<Finding>) {
+        self.say("");
+        self.say(title);
+        for Finding { level, text, remedy } in &findings {
             let label = match level {
                 Level::Ok => "ok",
                 Level::Note => "note",
                 Level::Warning => "warning",
                 Level::Fault => "FAULT",
             };
-            lines.push(format!("  {label:8} {text}"));
-            lines.extend(remedy.map(|remedy| format!("  {:8} remedy: {remedy}", "")));
-            self.levels.push(level);
+            self.say(&format!("  {label:8} {text}"));
+            remedy.iter().for_each(|remedy| self.say(&format!("  {:8} remedy: {remedy}", "")));
         }
-        lines.iter().for_each(|line| say(line));
+        self.findings.extend(findings.into_iter().map(|finding| (title, finding)));
     }
 
-    fn count(&self, level: Level) -> usize {
-        self.levels.iter().filter(|&&found| found == level).count()
+    /// Prints the totals, and returns whether there was no fault.
+    fn finish(&self) -> bool {
+        let count = |level| self.findings.iter().filter(|(_, finding)| finding.level == level).count();
+        let (faults, warnings) = (count(Level::Fault), count(Level::Warning));
+        self.say("");
+        self.say(&format!("{faults} fault(s), {warnings} warning(s)"));
+        if self.as_json {
+            let entry = |(section, Finding { level, text, remedy }): &(_, _)| json!({"section": section, "level": level, "text": text, "remedy": remedy});
+            let (host, findings) = (host::name(), self.findings.iter().map(entry).collect::<Vec<_>>());
+            let report = json!({"version": VERSION, "host": host, "faults": faults, "warnings": warnings, "findings": findings});
+            print(&report.to_string());
+        }
+        faults == 0
     }
 }
 
 /// The exit status still tells the result when nobody reads to the end.
-fn say(line: &str) {
-    let _ = writeln!(std::io::stdout(), "{}", line.replace(char::is_control, "?"));
+fn print(line: &str) {
+    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let variables = Variables::read();
     let loaded = variables.load();
-    let mut report = Report::default();
-    say(&format!("Braid {VERSION} on {}", nccl_net_braid::host::name()));
+    let mut report = Report { as_json: args.json, findings: Vec::new() };
+    report.say(&format!("Braid {VERSION} on {}", host::name()));
 
     let (library, findings) = loading::examine(args.plugin.path.as_deref(), &variables);
     report.section("Plugin", findings);
-    report.section("Interfaces", settings::interfaces(&variables));
+    report.section("Interfaces", interfaces::examine(&variables));
     report.section("Settings", settings::examine(&variables, &loaded));
     report.section("Kernel and limits", limits::examine(&loaded.settings));
     let transfer = match library.map(|library| probe::transfer(&library, &variables)) {
@@ -108,9 +132,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ),
     };
     report.section("Loopback transfer", vec![transfer]);
-
-    let faults = report.count(Level::Fault);
-    say("");
-    say(&format!("{faults} fault(s), {} warning(s)", report.count(Level::Warning)));
-    Ok(if faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if report.finish() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,73 +1,18 @@
 //! The variables that Braid reads: their values, their sources, and the ones that miss their mark.
 
-use std::fs::{File, read_to_string};
+use std::fs::File;
 
 use nccl_net_braid::config::{INHERITED, Loaded, PREFIX, TABLE};
-use nccl_net_braid::host::interfaces::{self, Choice, Interface};
-use nccl_net_braid::host::nic::{self, Nic};
 
 use super::Finding;
+use super::interfaces::IFNAME;
 use crate::launch::variables::{CONF_FILE, Variable, Variables};
 use crate::launch::{NET, NET_PLUGIN};
 
-const IFNAME: &str = "NCCL_SOCKET_IFNAME";
 /// NCCL reads these itself, and takes quotes and blanks for part of the value.
 const READ_BY_NCCL: [&str; 5] = [NET, NET_PLUGIN, IFNAME, "NCCL_SOCKET_FAMILY", "NCCL_COMM_ID"];
 /// A name this few edits from a setting's is taken for a misspelling of it.
 const MOST_TYPOS: usize = 2;
-/// Below this MTU, a link of [`FAST_LINK_MBIT`] spends most of its CPU on packets.
-const JUMBO_MTU: u32 = 8000;
-const FAST_LINK_MBIT: u32 = 25_000;
-
-pub fn interfaces(variables: &Variables) -> Vec<Finding> {
-    let choice = Choice::from_lookup(|name| variables.value(name));
-    let all = interfaces::all().map_err(|error| format!("cannot list the interfaces: {error}"));
-    let chosen = match all.and_then(|all| choice.select(&all)) {
-        Ok(chosen) => chosen,
-        Err(why) => {
-            return vec![Finding::fault(why, format!("set {IFNAME} to a running interface, or unset it"))];
-        }
-    };
-    let mut findings: Vec<_> = chosen.iter().map(describe).collect();
-    if chosen.iter().all(|interface| interface.address.is_loopback()) {
-        findings.push(Finding::note("no other host can reach loopback"));
-    }
-    if let Some(ignored) = variables.get(IFNAME).filter(|_| choice.ifname.is_none()) {
-        let text = format!("{ignored} is ignored, as NCCL ignores a list of one character");
-        findings.push(Finding::warning(text, "give more of the name"));
-    }
-    let rdma = nic::rdma_devices();
-    if !rdma.is_empty() && variables.value("NCCL_IB_DISABLE").is_none_or(|value| value == "0") {
-        findings.push(Finding::warning(
-            format!(
-                "NCCL prefers Braid to this host's RDMA devices ({}), which are probably faster",
-                rdma.join(", ")
-            ),
-            "set NCCL_BRAID_ENABLE=0 to use them, or NCCL_IB_DISABLE=1 if they are not for NCCL",
-        ));
-    }
-    findings
-}
-
-fn describe(interface: &Interface) -> Finding {
-    let number = |file| {
-        read_to_string(format!("/sys/class/net/{}/{file}", interface.device())).ok()?.trim().parse().ok()
-    };
-    let (speed, mtu): (Option<u32>, Option<u32>) = (number("speed"), number("mtu"));
-    let nic = Nic::of(interface);
-    let assumed = if speed == Some(nic.speed_mbit) { "" } else { " (assumed)" };
-    let mut text = format!("{} {}, {} Mbit/s{assumed}", interface.name, interface.address, nic.speed_mbit);
-    text.extend(mtu.map(|mtu| format!(", MTU {mtu}")));
-    text.extend(nic.numa_node.map(|node| format!(", NUMA node {node}")));
-    if nic.speed_mbit >= FAST_LINK_MBIT && mtu.is_some_and(|mtu| mtu < JUMBO_MTU) {
-        Finding::warning(
-            text,
-            "small packets cost CPU at this speed: raise the MTU of the network and of every host on it",
-        )
-    } else {
-        Finding::ok(text)
-    }
-}
 
 pub fn examine(variables: &Variables, loaded: &Loaded) -> Vec<Finding> {
     let mut findings = Vec::new();

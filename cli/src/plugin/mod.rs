@@ -4,8 +4,6 @@
 //! they yield a [`Receiver`] and a [`Sender`]. No call blocks, so one thread can drive both ends.
 
 mod choice;
-mod libnccl;
-mod library;
 mod log;
 mod outcome;
 mod pipe;
@@ -16,6 +14,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use braid_ffi::{NET_HANDLE_BYTES, NET_SUCCESS, NET_UNSET, net_result};
 use braid_testkit::table::{Device, Init, Opaque, Table};
+use braid_testkit::{libnccl, library};
 
 pub use choice::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD, Source};
 use outcome::{check, object};

@@ -4,9 +4,8 @@ use std::ptr::null_mut;
 
 use anyhow::{Result, bail};
 use braid_ffi::net_result;
+use braid_testkit::libnccl;
 use braid_testkit::table::{Opaque, Outcome};
-
-use super::libnccl;
 
 /// NCCL counts `ncclInProgress` as success.
 const IN_PROGRESS: net_result = 7;

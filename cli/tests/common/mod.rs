@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use braid_testkit::process::Process;
 #[allow(unused_imports, reason = "each test program uses its own part")]
-pub use braid_testkit::skip::{namespaces, needs, tun_devices};
+pub use braid_testkit::skip::{libnccl, namespaces, needs, tun_devices};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use socket2::{Domain, Socket, Type};
@@ -146,14 +146,6 @@ pub fn free_port() -> u16 {
         probe.bind(&SocketAddr::from(([127, 0, 0, 1], *port)).into()).is_ok()
     };
     std::iter::repeat_with(next).find(is_free).unwrap()
-}
-
-/// `BRAID_LIBNCCL`, or the copy that the referee keeps.
-pub fn libnccl() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    let cache = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
-    let path = variable("BRAID_LIBNCCL").or(cache.map(|cache| cache.join("nccl-referee/libnccl-2.30.7.so")));
-    needs("NVIDIA's libnccl.so.2 in BRAID_LIBNCCL", path.filter(|path| path.exists()))
 }
 
 /// The plugin's shared library, which cargo builds along with the one that is linked in.

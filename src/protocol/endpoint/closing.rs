@@ -24,7 +24,7 @@ impl<R: Region> Endpoint<R> {
             self.wake_by(now);
         }
         match &mut self.side {
-            Side::Sender(sender) if failure == Failure::Abandoned => sender.abandon(&mut self.flows),
+            Side::Sender(sender) if failure == Failure::Abandoned => sender.abandon(&mut self.flows, now),
             // What is whole in the stash can still be received after the peer has gone.
             Side::Receiver(receiver) if matches!(failure, Failure::Abandoned | Failure::Oversize(_)) => {
                 receiver.stop(&mut self.flows)

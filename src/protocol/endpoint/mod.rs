@@ -2,18 +2,19 @@
 
 mod closing;
 mod reading;
+mod timers;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::dialer::Dialer;
-use super::failure::Failure;
+use super::failure::{Failure, Symptom};
 use super::features::Features;
 use super::flow::{Action, Flow, Flows, Loss, Stage};
 use super::flow_id::FlowId;
 use super::frame::Welcome;
-use super::handle::{Handle, Role};
-use super::host::{Host, Region, Time};
+use super::handle::{Handle, Role, Trailer};
+use super::host::{Region, Time};
 use super::liveness::Liveness;
 use super::pool::Pool;
 use super::receive::receiver::Receiver;
@@ -43,6 +44,9 @@ pub struct Options {
     /// One for each interface.
     pub budget: Arc<FlowBudget>,
     pub pool: Arc<Pool>,
+    pub trailer: Trailer,
+    /// The peer's address is this host's own, so no firewall that is still starting lies between.
+    pub is_on_this_host: bool,
 }
 
 #[derive(Debug)]
@@ -80,6 +84,9 @@ pub struct Endpoint<R> {
     timeout: Option<Duration>,
     offered: Features,
     life: Life,
+    has_connected: bool,
+    is_on_this_host: bool,
+    symptom: Option<Symptom>,
     failure: Option<Failure>,
     tally: Tally,
     deadline: Option<Time>,
@@ -98,7 +105,7 @@ impl<R: Region> Endpoint<R> {
     /// a copy only after [`Batch::mark_zero_copied`].
     #[doc(hidden)]
     pub fn with_options(setup: &Setup, options: Options, now: Time) -> Self {
-        let Options { features, budget, pool } = options;
+        let Options { features, budget, pool, trailer, is_on_this_host } = options;
         let (side, life) = match setup.card.role {
             Role::Sender => {
                 let sender = Sender::new(setup.rails, setup.max_flows, budget, pool);
@@ -111,11 +118,14 @@ impl<R: Region> Endpoint<R> {
         Self {
             side,
             flows: Flows::default(),
-            dialer: Dialer::new(&setup.card, setup.rails),
+            dialer: Dialer::new(&setup.card, &trailer, setup.rails),
             liveness,
             timeout: setup.timeout,
             offered: features,
             life,
+            has_connected: false,
+            is_on_this_host,
+            symptom: None,
             failure: None,
             tally: Tally::default(),
             deadline: (life == Life::Connecting).then_some(now),
@@ -128,6 +138,7 @@ impl<R: Region> Endpoint<R> {
         let number = self.posted();
         if !self.has_work() {
             self.liveness.rest(now);
+            self.symptom.take_if(|_| self.failure.is_none());
         }
         let result = match &mut self.side {
             Side::Sender(sender) => {
@@ -176,6 +187,35 @@ impl<R: Region> Endpoint<R> {
         self.life != Life::Connecting && self.failure.is_none()
     }
 
+    /// Whether a flow has ever opened, whatever has happened since.
+    #[doc(hidden)]
+    pub fn has_connected(&self) -> bool {
+        self.has_connected
+    }
+
+    /// Whether no open flow reaches the peer.
+    #[doc(hidden)]
+    pub fn is_stranded(&self) -> bool {
+        self.flows.is_stranded()
+    }
+
+    /// Before a [`close`](Self::close) at which the buffers are still whole: copies the first sends
+    /// that are not done, so that they arrive all the same.
+    #[doc(hidden)]
+    pub fn salvage(&mut self) {
+        if let (Side::Sender(sender), None) = (&mut self.side, self.failure) {
+            sender.queue.salvage();
+        }
+    }
+
+    /// Makes [`owes_peer`](Self::owes_peer) count the sends that are under way, done or not.
+    #[doc(hidden)]
+    pub fn promise_delivery(&mut self) {
+        if let Side::Sender(sender) = &mut self.side {
+            sender.queue.promise_delivery();
+        }
+    }
+
     /// Abandons the requests that are not done, and starts the farewell.
     /// Their buffers are free once [`lends_buffers`](Self::lends_buffers) is false.
     pub fn close(&mut self, now: Time) {
@@ -192,11 +232,11 @@ impl<R: Region> Endpoint<R> {
     /// Whether the peer could lose something if this process ended now.
     pub fn owes_peer(&self) -> bool {
         match &self.side {
-            Side::Sender(sender) => self.life != Life::Over && sender.queue.received < sender.queue.done,
+            Side::Sender(sender) => self.life != Life::Over && sender.queue.owes_receiver(),
             Side::Receiver(receiver) => {
                 let unsaid = |flow: &Flow| flow.is_open() && (flow.inbox.ack_due || !flow.control.is_empty());
-                receiver.received > 0
-                    && (matches!(self.life, Life::Closing { .. }) || self.flows.iter().any(unsaid))
+                self.flows.iter().any(unsaid)
+                    || (receiver.received > 0 && matches!(self.life, Life::Closing { .. }))
             }
         }
     }
@@ -221,6 +261,7 @@ impl<R: Region> Endpoint<R> {
             &self.offered.offer_in(Welcome::Admitted { queue }.encode()),
             now,
         );
+        self.flows.get_mut(id)?.is_ping = true;
         self.opened(id, rail, None, now);
         self.settle(Ok(()), now);
         self.flows.get(id).map(|flow| flow.id)
@@ -253,7 +294,7 @@ impl<R: Region> Endpoint<R> {
         let failure = self.dialer.handle_loss(&flow, loss, self.flows.is_stranded(), now);
         if let Side::Sender(sender) = &mut self.side {
             self.tally.replacements += u64::from(flow.is_open() && self.life == Life::Open);
-            sender.handle_closed(flow);
+            sender.handle_closed(flow, now);
         }
         self.wake_by(now);
         self.settle(failure.map_or(Ok(()), Err), now);
@@ -356,6 +397,8 @@ impl<R: Region> Endpoint<R> {
 
     fn opened(&mut self, id: FlowId, rail: usize, handshake: Option<Duration>, now: Time) {
         self.dialer.handle_opened(rail);
+        self.flows.get(id).inspect(|flow| self.liveness.handle_opened(flow, now));
+        self.has_connected = true;
         if self.life == Life::Connecting {
             self.life = Life::Open;
         }
@@ -364,47 +407,6 @@ impl<R: Region> Endpoint<R> {
             Side::Receiver(receiver) => receiver.handle_opened(&mut self.flows, id),
         }
         self.wake_by(now);
-    }
-
-    pub fn poll_timeout(&self) -> Option<Time> {
-        self.deadline
-    }
-
-    pub fn handle_timeout(&mut self, host: &impl Host, now: Time) {
-        self.deadline = None;
-        if self.is_over() {
-            return;
-        }
-        while let Some(id) = self.flows.find(|flow| Dialer::is_hopeless(flow, now)) {
-            self.flows.close(id, false);
-        }
-        let mut result = Ok(());
-        if self.has_work() {
-            let unreachable = self.liveness.check(&mut self.flows, host, now);
-            if self.timeout.is_some_and(|limit| unreachable >= limit) {
-                result = Err(Failure::Unreachable(unreachable));
-            }
-        }
-        if let Side::Sender(sender) = &mut self.side {
-            sender.pump(&mut self.flows, &mut self.tally, now);
-            self.deadline = sender.review(&mut self.flows, host, &mut self.tally, now);
-        }
-        let needs_a_flow = self.has_work() && self.flows.is_stranded();
-        for rail in 0..self.dialer.rails() {
-            let (missing, rationed_by) = match (&self.side, self.life) {
-                (_, Life::Answering { .. }) => (0, None),
-                (Side::Sender(sender), Life::Open | Life::Closing { .. }) => {
-                    let (missing, optional) = sender.missing(&self.flows, rail, self.life == Life::Open, now);
-                    (missing.max(needs_a_flow.into()), optional.then_some(sender))
-                }
-                _ => (needs_a_flow.into(), None),
-            };
-            let may_dial = || rationed_by.is_none_or(|sender| sender.may_dial(host, now));
-            if let Some(at) = self.dialer.supply(&mut self.flows, rail, missing, may_dial, now) {
-                self.wake_by(at);
-            }
-        }
-        self.settle(result, now);
     }
 
     fn has_work(&self) -> bool {

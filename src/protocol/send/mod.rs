@@ -5,6 +5,7 @@
 //! is worse than its siblings, and [`spare`] a path that is better than all of them.
 //! `docs/scheduling.md` explains them.
 
+mod black_hole;
 pub(super) mod budget;
 mod capacity;
 mod eager_ring;

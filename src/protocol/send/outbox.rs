@@ -135,7 +135,7 @@ impl Outbox {
     }
 
     /// Since when an acknowledgement is awaited, and how many bytes must arrive before it.
-    pub(super) fn awaited(&self) -> Option<(Time, u64)> {
+    pub fn awaited(&self) -> Option<(Time, u64)> {
         let entry = self.entries.iter().find(|entry| entry.wants_ack())?;
         Some((entry.queued_at.max(self.acked_at), entry.end - self.acked))
     }

@@ -27,6 +27,14 @@ pub(super) fn is_condemned(flow: &Flow, now: Time) -> bool {
     flow.is_open() && (flow.silent || matches!(flow.outbox.standing, Standing::Benched { by } if now >= by))
 }
 
+/// When every active flow has been benched, a standby that has been quiet since may share their fault.
+pub(super) fn suspect_standby(flows: &Flows) -> Option<FlowId> {
+    let benched = flows.iter().filter(|flow| flow.outbox.is_benched());
+    let since = benched.filter_map(|flow| Some(flow.outbox.awaited()?.0)).min()?;
+    let is_quiet = |it: &Flow| it.is_open() && it.outbox.standing == Standing::Standby && it.heard <= since;
+    flows.find(is_quiet).filter(|_| !flows.iter().any(|flow| flow.outbox.is_active()))
+}
+
 /// The comm's round trip is that of its best path.
 pub(super) fn round_trip(flows: &Flows) -> Option<Duration> {
     flows

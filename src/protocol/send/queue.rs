@@ -16,11 +16,13 @@ use crate::protocol::transfer::{Batch, Part};
 
 /// A message this small is copied behind its header, which costs less than a slice of its own.
 const INLINE_MAX: usize = 1 << 10;
+/// An abort copies at most this much: what a socket holds by default, and so what NCCL's would deliver.
+const SALVAGE_BYTES: u64 = 4 << 20;
 
 #[derive(Debug)]
 struct Message<R> {
     region: R,
-    /// Stands in for `region` once the send is done, until the receiver has the message.
+    /// Stands in for `region` once the send is done or salvaged, until the receiver has the message.
     replay: Option<Block>,
     /// The bytes of all messages before it.
     start: u64,
@@ -63,6 +65,10 @@ pub(in crate::protocol) struct Queue<R> {
     posted_bytes: u64,
     /// Messages from this one on were taken back, and are never sent.
     limit: u64,
+    /// The receiver is owed the messages before this one, as well as those that are done.
+    promised: u64,
+    /// Grows whenever some of the oldest undelivered message arrives.
+    pub progress: u64,
     pub features: Features,
     ring: EagerRing,
     pool: Arc<Pool>,
@@ -80,6 +86,8 @@ impl<R: Region> Queue<R> {
             credit: 0,
             posted_bytes: 0,
             limit: u64::MAX,
+            promised: 0,
+            progress: 0,
             features: Features::NONE,
             ring: EagerRing::default(),
             pool,
@@ -106,13 +114,55 @@ impl<R: Region> Queue<R> {
         });
     }
 
-    /// Gives up every message that is not done.
-    pub fn abandon(&mut self) {
-        self.limit = self.done;
+    /// Copies the first sends that are not done, for [`abandon`](Self::abandon) to keep.
+    pub fn salvage(&mut self) {
+        if !self.features.contains(Features::AHEAD_OF_CREDIT) {
+            return;
+        }
+        let first = self.done.max(self.received);
+        for number in first..self.admitted {
+            let size = self.message(number).size();
+            let fits = self.bytes(first..number + 1) <= SALVAGE_BYTES;
+            let Some(mut block) = fits.then(|| self.pool.try_take(size)).flatten() else { return };
+            let message = self.message(number);
+            message.region.read(&mut block);
+            message.replay = Some(block);
+        }
     }
 
-    pub fn is_abandoned(&self, message: u64) -> bool {
-        message >= self.limit
+    /// Reads no buffer again, and gives up the messages from the first that would need its own.
+    pub fn abandon(&mut self) {
+        if self.is_abandoned() {
+            return;
+        }
+        self.limit = self.done;
+        // Only with this feature does the driver say which buffers the kernel refers to.
+        while self.features.contains(Features::AHEAD_OF_CREDIT) && self.limit < self.admitted {
+            let message = &self.messages[(self.limit - self.base) as usize];
+            if self.limit >= self.received && message.replay.is_none() && !message.is_with_the_kernel() {
+                break;
+            }
+            self.limit += 1;
+        }
+        self.promise_delivery();
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.limit != u64::MAX
+    }
+
+    /// After an abort, whether a flow with a chunk of this message, or its kernel, may read the buffer.
+    pub fn needs_buffer(&self, number: u64) -> bool {
+        let Some(message) = self.messages.get(number.wrapping_sub(self.base) as usize) else { return false };
+        number >= self.done && (number >= self.limit || message.zero_copied || message.pins > 0)
+    }
+
+    pub fn promise_delivery(&mut self) {
+        self.promised = self.admitted;
+    }
+
+    pub fn owes_receiver(&self) -> bool {
+        self.received < self.promised.min(self.limit).max(self.done)
     }
 
     /// Whether a message has yet to reach the receiver.
@@ -152,6 +202,7 @@ impl<R: Region> Queue<R> {
             tally.messages += 1;
             tally.bytes += message.size() as u64;
         }
+        self.progress += received.saturating_sub(self.received);
         self.received = self.received.max(received);
         self.credit = self.credit.max(credit);
         self.complete();
@@ -164,7 +215,7 @@ impl<R: Region> Queue<R> {
             let message = &self.messages[(self.done - self.base) as usize];
             if self.done < self.received && message.pins == 0 {
                 self.done += 1;
-            } else if message.size() <= EAGER_MAX && message.is_with_the_kernel() {
+            } else if message.size() <= EAGER_MAX && message.is_with_the_kernel() && !self.is_abandoned() {
                 self.finish_with_copy(self.pool.take(message.size()));
             } else {
                 break;
@@ -179,7 +230,8 @@ impl<R: Region> Queue<R> {
     /// Whether the caller may be waiting for nothing but the acknowledgement of its oldest send.
     pub fn can_finish_early(&mut self) -> bool {
         self.features.contains(Features::AHEAD_OF_CREDIT)
-            && (self.received..self.admitted.min(self.limit)).contains(&self.done)
+            && !self.is_abandoned()
+            && (self.received..self.admitted).contains(&self.done)
             && self.message(self.done).is_with_the_kernel()
             && self.bytes(self.received..self.done + 1) <= BYTE_WINDOW
             && self.next_unsent().is_none()
@@ -253,6 +305,9 @@ impl<R: Region> Queue<R> {
     pub fn requeue(&mut self, chunk: &Chunk) {
         if let Some(message) = self.undelivered(chunk.message) {
             message.unsent.insert(chunk.bytes());
+            if message.replay.is_none() && self.is_abandoned() {
+                self.limit = self.limit.min(chunk.message);
+            }
             self.first_unsent = self.first_unsent.min(chunk.message);
         }
     }
@@ -261,6 +316,7 @@ impl<R: Region> Queue<R> {
     pub fn handle_delivered(&mut self, chunk: &Chunk) {
         if let Some(message) = self.undelivered(chunk.message) {
             message.unsent.remove(chunk.bytes());
+            self.progress += u64::from(chunk.message == self.received);
         }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::black_hole::BlackHole;
 use super::budget::{FlowBudget, Report, Share};
 use super::capacity::GAIN;
 use super::loss::{GRANULARITY, LossDetector};
@@ -26,12 +27,17 @@ use crate::protocol::transfer::Batch;
 const COPY_AFTER: Duration = Duration::from_micros(200);
 /// A standby flow is closed once the comm has worked for this long without it...
 const UNUSED_AFTER: Duration = Duration::from_secs(1);
-/// ...or has rested for longer than any gap between training steps.
+/// ...or, if it was a ping, once the liveness check has had time to put it to use...
+const PING_UNUSED_AFTER: Duration = Duration::from_secs(2);
+/// ...or the comm has rested for longer than any gap between training steps.
 const IDLE_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(in crate::protocol) struct Sender<R> {
     pub queue: Queue<R>,
+    pub black_hole: BlackHole,
+    /// When a flow was last lost with data that has yet to arrive.
+    pub setback_at: Option<Time>,
     scheduler: Scheduler,
     loss: LossDetector,
     budget: Arc<FlowBudget>,
@@ -59,6 +65,8 @@ impl<R: Region> Sender<R> {
     pub fn new(rails: usize, max_flows: usize, budget: Arc<FlowBudget>, pool: Arc<Pool>) -> Self {
         Self {
             queue: Queue::new(pool),
+            black_hole: BlackHole::default(),
+            setback_at: None,
             scheduler: Scheduler::default(),
             loss: LossDetector::default(),
             budget,
@@ -207,20 +215,27 @@ impl<R: Region> Sender<R> {
         self.arrange(flows, rail);
     }
 
-    pub fn handle_closed(&mut self, flow: Flow) {
+    pub fn handle_closed(&mut self, flow: Flow, now: Time) {
+        if self.holds_data(&flow) {
+            self.setback_at = Some(now);
+        }
         // An answer may have been lost with it.
         self.asked_at = None;
         flow.outbox.dissolve(&mut self.queue);
     }
 
-    /// Gives up the sends that are not done. A flow with a frame of theirs must be reset: the
-    /// rest of that frame cannot be read any more, and the receiver would take padding for data.
-    pub fn abandon(&mut self, flows: &mut Flows) {
+    fn holds_data(&self, flow: &Flow) -> bool {
+        flow.outbox.chunks().any(|chunk| chunk.message >= self.queue.received)
+    }
+
+    /// Gives the caller's buffers back. A flow that needs one must be reset: the rest of its frame
+    /// cannot be read any more, and the receiver would take padding for data.
+    pub fn abandon(&mut self, flows: &mut Flows, now: Time) {
         self.queue.abandon();
         while let Some(id) =
-            flows.find(|flow| flow.outbox.chunks().any(|it| self.queue.is_abandoned(it.message)))
+            flows.find(|flow| flow.outbox.chunks().any(|it| self.queue.needs_buffer(it.message)))
         {
-            self.discard(flows, id);
+            self.discard(flows, id, now);
         }
     }
 
@@ -250,6 +265,9 @@ impl<R: Region> Sender<R> {
         let may_try = || self.budget.may_try_spare(epoch(self.loss.round_trip), now);
         if let Some(at) = self.spare.review(flows, host, utilization, may_try, self.loss.patience(), now) {
             findings.review_by(at);
+        }
+        while let Some(id) = paths::suspect_standby(flows) {
+            self.discard(flows, id, now);
         }
         (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted, self.share.is_multipath));
         self.close_flows(flows, host, tally, now);
@@ -316,7 +334,14 @@ impl<R: Region> Sender<R> {
                 tally.replacements += 1;
                 self.loss.handle_replaced();
                 self.spare.handle_replaced();
-                self.discard(flows, id);
+                let is_stuck = flows.get(id).is_some_and(|flow| self.holds_data(flow));
+                if is_stuck && self.black_hole.handle_stuck(host.path_mtu(id), self.queue.progress, now) {
+                    // A flow's packet size is fixed by its handshake.
+                    while let Some(id) = flows.find(|_| true) {
+                        self.discard(flows, id, now);
+                    }
+                }
+                self.discard(flows, id, now);
             }
         } else if let Some(flow) = flows.iter_mut().find(|flow| flow.is_open() && !flow.silent) {
             flow.outbox.standing = Standing::Active;
@@ -326,9 +351,13 @@ impl<R: Region> Sender<R> {
         while let Some(id) = flows.find(|flow @ Flow { outbox, .. }| {
             let is_spare =
                 flow.is_open() && outbox.standing == Standing::Standby && outbox.chunks().next().is_none();
-            is_spare && (at_once || outbox.used_at < unused_since)
+            let is_unused = match flow.is_ping {
+                true => now >= outbox.used_at + PING_UNUSED_AFTER,
+                false => at_once || outbox.used_at < unused_since,
+            };
+            is_spare && is_unused
         }) {
-            self.discard(flows, id);
+            self.discard(flows, id, now);
         }
     }
 
@@ -347,9 +376,9 @@ impl<R: Region> Sender<R> {
         (self.spare.is_wanted() || host.spare_flows() > 0) && self.budget.may_dial(now)
     }
 
-    fn discard(&mut self, flows: &mut Flows, id: FlowId) {
+    fn discard(&mut self, flows: &mut Flows, id: FlowId, now: Time) {
         if let Some(flow) = flows.close(id, false) {
-            self.handle_closed(flow);
+            self.handle_closed(flow, now);
         }
     }
 }

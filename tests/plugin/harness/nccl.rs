@@ -84,6 +84,12 @@ impl Nccl {
         Self { abi, library, table, context: DIRTY, traffic_class: NET_UNSET }
     }
 
+    /// NCCL's own transport.
+    pub fn socket() -> Self {
+        let (table, abi) = braid_testkit::libnccl::socket(braid_testkit::skip::libnccl().as_deref()).unwrap();
+        Self { abi, library: null_mut(), table, context: null_mut(), traffic_class: NET_UNSET }
+    }
+
     pub fn with_traffic_class(self, traffic_class: c_int) -> Self {
         Self { traffic_class, ..self }
     }

@@ -52,6 +52,29 @@ impl Host {
         self.inner.sysctl(name, value).unwrap();
     }
 
+    /// Cables an interface to one of another host's, and gives each its addresses.
+    pub fn join(&self, link: &str, addresses: &[&str], peer: &Self, peers_link: &str, peers: &[&str]) {
+        self.inner.cable(link, &peer.inner, peers_link, MTU).unwrap();
+        let ends = [(self, link, addresses), (peer, peers_link, peers)];
+        for (host, link, addresses) in ends {
+            host.inner.bring_up(link, addresses.iter().map(|it| it.to_string())).unwrap();
+        }
+        ends.iter().for_each(|(host, link, _)| host.inner.wait_for_carrier(link).unwrap());
+    }
+
+    /// A bridge with one container on it.
+    pub fn add_bridge(&self, name: &str, address: &str) {
+        self.ip(&format!("link add {name} type bridge"));
+        self.inner.bring_up(name, [address.into()]).unwrap();
+        self.join("veth0", &[], self, "veth1", &[]);
+        self.ip(&format!("link set veth0 master {name}"));
+        self.inner.wait_for_carrier(name).unwrap();
+    }
+
+    pub fn hardware_address(&self, link: &str) -> String {
+        self.run(&format!("ip -brief link show dev {link}")).split_whitespace().nth(2).unwrap().into()
+    }
+
     pub fn flows(&self) -> Vec<Flow> {
         self.inner.flows().unwrap()
     }
@@ -64,6 +87,11 @@ impl Host {
     pub fn discard(&self, matches: impl IntoIterator<Item = impl AsRef<str>>) {
         let rule = |it: &str| format!("add rule inet test arriving {it} counter drop\n");
         self.nft(&matches.into_iter().map(|it| rule(it.as_ref())).collect::<String>());
+    }
+
+    /// Answers every arriving TCP packet but a reset as `how` says.
+    pub fn reject(&self, how: &str) {
+        self.nft(&format!("add rule inet test arriving tcp flags & rst == 0 reject {how}"));
     }
 
     pub fn discarded(&self) -> u64 {
@@ -131,13 +159,25 @@ impl Network {
         let network = Self { near: Host::new("near"), far: Host::new("far") };
         for (index, addresses) in links.iter().enumerate() {
             let link = format!("r{index}");
-            network.near.inner.cable(&link, &network.far.inner, &link, MTU).unwrap();
-            for (host, number) in network.hosts().into_iter().zip(["1", "2"]) {
-                host.inner.bring_up(&link, addresses.iter().map(|it| it.replace('#', number))).unwrap();
-            }
-            network.hosts().iter().for_each(|host| host.inner.wait_for_carrier(&link).unwrap());
+            let [near, far] = ["1", "2"]
+                .map(|number| addresses.iter().map(|it| it.replace('#', number)).collect::<Vec<_>>());
+            let [near, far] = [&near, &far].map(|it| it.iter().map(String::as_str).collect::<Vec<_>>());
+            network.near.join(&link, &near, &network.far, &link, &far);
         }
         network
+    }
+
+    /// One link, `r0`, through a third host whose ports are named after the two.
+    pub fn through_a_switch(address: &str) -> (Self, Host) {
+        let (network, switch) = (Self::with_links(&[]), Host::new("switch"));
+        switch.ip("link add bridge type bridge mcast_snooping 0\nlink set bridge up");
+        for (host, number) in network.hosts().into_iter().zip(["1", "2"]) {
+            host.join("r0", &[&address.replace('#', number)], &switch, host.name, &[]);
+            // Offloaded bursts would pass any MTU.
+            host.ip("link set r0 gso_max_segs 1");
+            switch.ip(&format!("link set {} master bridge", host.name));
+        }
+        (network, switch)
     }
 
     pub fn hosts(&self) -> [&Host; 2] {

@@ -200,6 +200,12 @@ impl Rank {
         self.only_line_with("WARN ")
     }
 
+    /// The one warning that comes with an error, whatever was said before it.
+    #[track_caller]
+    pub fn only_error(&self) -> String {
+        self.only_line_with(" failed: ")
+    }
+
     #[track_caller]
     pub fn assert_no_warning(&self) {
         assert_eq!(self.lines_with("WARN "), [""; 0]);

@@ -18,7 +18,7 @@ fn random_fault(random: &mut Random) -> Fault {
 }
 
 /// Faults that must all be survived. They are finite in number, so progress is owed.
-fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
+pub fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
     let largest = random.pick(&[64, 8 << 10, EAGER_MAX + 1, 4 * EAGER_MAX, 2 * MIB]);
     let (count, laziness) =
         (1 + random.scaled(if largest == 64 { 400 } else { 40 }), random.pick(&[0.0, 0.02, 0.3]));

@@ -67,6 +67,17 @@ fn a_lone_flow_that_turns_slow_is_replaced() {
 }
 
 #[test]
+fn flows_that_all_turn_slow_are_left_behind_whenever_that_happens() {
+    for at in (0..800).step_by(13) {
+        let mut scenario = Scenario::stream(&vec![Message::of(MIB); 300]);
+        (scenario.network.rails, scenario.incidents) =
+            (vec![800e6], vec![(ms(at), Incident::All(Fault::Slow))]);
+        let finished = *World::survive(scenario).callers[RECEIVER].done_at.last().unwrap();
+        assert!(finished < ms(3600), "{finished:?} after a fault at {at} ms, against 3.2 s at full speed");
+    }
+}
+
+#[test]
 fn lost_syns_do_not_wait_for_the_kernel() {
     let world = World::survive(Scenario { lost_syns: vec![0, 1, 2], ..Scenario::stream(&[Message::of(8)]) });
     assert!(world.callers[RECEIVER].done_at[0] < ms(100));
@@ -111,18 +122,22 @@ fn a_peer_that_is_late_or_paused_for_hours_is_no_error() {
     for side in [SENDER, RECEIVER] {
         let mut script = vec![Message::of(MIB); 8];
         script[6].pauses[side] = 3 * HOUR;
-        assert_eq!(World::survive(Scenario::stream(&script)).kernel.connections.len(), 1);
+        let world = World::survive(Scenario::stream(&script));
+        // A receiver pings a late sender four times in a timeout.
+        let pings = if side == SENDER { (3 * HOUR).div_duration_f64(TIMEOUT / 4) as usize } else { 0 };
+        assert!(world.kernel.connections.len() <= 1 + pings);
+        assert_eq!(world.endpoint(SENDER).tally(world.now()).replacements, 0);
         let world = World::survive(stream_with(Incident::Pause { rank: side, lasts: 3 * HOUR }));
         assert_eq!(world.endpoint(SENDER).tally(world.now()).replacements, 0);
     }
 }
 
 #[test]
-fn an_exit_is_reported_within_a_second() {
+fn an_exit_is_an_error_after_five_seconds_of_refusals() {
     for side in [SENDER, RECEIVER] {
         let (cause, at) =
             failure(&World::new(stream_with(Incident::Exit { rank: side })).run(HOUR), 1 - side);
-        assert!(cause == Failure::PeerGone && at < ms(100 + 1000), "{cause:?} at {at:?}");
+        assert!(cause == Failure::PeerGone && (ms(5100)..ms(6000)).contains(&at), "{cause:?} at {at:?}");
     }
 }
 

@@ -39,8 +39,14 @@ fn capped(link_gbit: f64, flow_gbit: f64, comms: usize) -> Scenario {
 
 #[test]
 fn a_clean_link_keeps_one_flow() {
-    let figures = measure(capped(10.0, 10.0, 1), ms(100), ms(3000));
-    assert!(figures.gbit > 9.8 && figures.flows == 1, "{} Gbit/s on {} flows", figures.gbit, figures.flows);
+    assert!(measure(capped(10.0, 10.0, 1), ms(100), ms(1000)).gbit > 9.8);
+    // A trial's flows stand by for a second after it, and by now trials are further apart than that.
+    let (mut world, mut fewest) = (World::new(capped(10.0, 10.0, 1)), usize::MAX);
+    for millis in (2000..4000).step_by(100) {
+        world = world.run(ms(millis));
+        fewest = fewest.min(world.endpoint(SENDER).flows().count());
+    }
+    assert_eq!(fewest, 1);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use nccl_net_braid::protocol::{Loss, Time};
 
 use super::connection::{Connection, Fault, Socket};
+use super::filter::{Filter, Verdict};
 use super::network::{Cap, Network, SocketOptions};
 use super::nic::Nic;
 use super::packet::{HEADERS, Kind, Packet};
@@ -48,6 +49,7 @@ pub struct Dial {
     pub options: SocketOptions,
     pub rail: usize,
     pub dialer: usize,
+    pub packet_limit: Option<u16>,
 }
 
 pub struct Kernel {
@@ -60,6 +62,7 @@ pub struct Kernel {
     pub faults: Vec<Option<(usize, usize, Fault)>>,
     /// Dials, by their order, whose first SYN is lost.
     pub lost_syns: Vec<usize>,
+    pub filter: Option<Filter>,
     /// Comms and sides at which nothing listens any more.
     refusing: Vec<(usize, usize)>,
     /// Bytes that came out of the switch, and that it dropped.
@@ -85,6 +88,7 @@ impl Kernel {
             ready: VecDeque::new(),
             faults: Vec::new(),
             lost_syns: Vec::new(),
+            filter: None,
             refusing: Vec::new(),
             carried: 0,
             dropped: 0,
@@ -99,10 +103,14 @@ impl Kernel {
     }
 
     pub fn dial(&mut self, dial: Dial) -> usize {
-        let Dial { comm, hosts, options, rail, dialer } = dial;
+        let Dial { comm, hosts, options, rail, dialer, packet_limit } = dial;
         let (connection, network) = (self.connections.len(), &self.network);
         let mut sockets = [0, 1].map(|side| {
-            let sender = Sender::new(network.mtu - HEADERS, network.socket_buffer, options);
+            let sender = Sender::new(
+                packet_limit.map_or(network.mtu, usize::from) - HEADERS,
+                network.socket_buffer,
+                options,
+            );
             let (interface, hash) = (hosts[side] * network.rails.len() + rail, self.random.next() as usize);
             Socket::new(interface, hash, sender, Receiver::new(network.socket_buffer))
         });
@@ -189,7 +197,7 @@ impl Kernel {
     pub fn silence(&self, connection: usize, side: usize) -> Option<Duration> {
         let socket = &self.connections[connection].sockets[side];
         if socket.sender.unacked() > 0 {
-            return Some(self.now - socket.heard);
+            return Some((self.now - socket.heard).max(socket.sender.stuck_for()));
         }
         Some(self.now - self.cut_off_since(connection)?).filter(|&silence| silence >= KEEPALIVE_DOUBT)
     }
@@ -453,6 +461,16 @@ impl Kernel {
 
     fn deliver(&mut self, packet: Packet) {
         let (connection, side, now) = (packet.connection, 1 - packet.side, self.now);
+        let mss = self.connections[connection].sockets[packet.side].sender.mss;
+        match self.filter.and_then(|filter| filter.judge(&packet, mss, now)) {
+            Some(Verdict::Drop) => return,
+            Some(Verdict::Reset) if matches!(packet.kind, Kind::Syn) => {
+                self.connections[connection].sockets[packet.side].error.get_or_insert(Loss::Refused);
+                return self.ready.push_back((connection, packet.side));
+            }
+            Some(Verdict::Reset) => return (0..2).for_each(|side| self.break_off(connection, side)),
+            None => {}
+        }
         let it = &mut self.connections[connection];
         let [socket, peer] = it.sockets.get_disjoint_mut([side, 1 - side]).expect("there are two sides");
         (self.carried, socket.heard) = (self.carried + packet.size(), now);

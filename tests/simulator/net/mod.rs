@@ -2,6 +2,7 @@
 
 mod connection;
 mod cubic;
+mod filter;
 mod kernel;
 mod network;
 mod nic;
@@ -14,6 +15,7 @@ mod sender;
 mod switch;
 
 pub use connection::{Connection, Fault};
+pub use filter::{Filter, Verdict};
 pub use kernel::{Dial, Kernel};
 pub use network::{Cap, Network, SocketOptions};
 pub use switch::Change;

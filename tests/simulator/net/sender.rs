@@ -116,6 +116,11 @@ impl Sender {
         self.written - self.sent
     }
 
+    /// What the plugin makes of several timeouts in a row.
+    pub fn stuck_for(&self) -> Duration {
+        if self.backoff >= 3 { self.timeout() * self.backoff / 2 } else { Duration::ZERO }
+    }
+
     pub fn unacked(&self) -> usize {
         self.sent - self.acked
     }

@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use braid_testkit::table::{ABIS, Table};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use crate::table::{ABIS, Table};
 
 /// Opens a library for the rest of the process, since its threads may outlive its objects.
 pub fn open(path: &Path) -> Result<&'static Library> {

@@ -9,11 +9,11 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
-use braid_testkit::table::{self, Table};
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSymbol, ReadCache};
 
-use super::library;
+use crate::library;
+use crate::table::{self, Table};
 
 const ADVICE: &str = "give --libnccl the libnccl.so.2 of NVIDIA's wheel, which PyTorch and \
                       `pip install nvidia-nccl-cu12` put in site-packages/nvidia/nccl/lib";

@@ -1,0 +1,123 @@
+//! What an endpoint does when its timer fires: judges the peer, reviews its flows, and dials.
+
+use std::time::Duration;
+
+use super::{Endpoint, Life, Side};
+use crate::protocol::dialer::Dialer;
+use crate::protocol::failure::{Failure, Symptom};
+use crate::protocol::host::{Host, Region, Time};
+
+/// A firewall's resets look like those of a dead peer's kernel, so refusals must last this long...
+const REFUSED_FOR: Duration = Duration::from_secs(5);
+/// ...or, before the first connection, as long as NCCL's own sockets retry...
+const REFUSED_AT_FIRST_FOR: Duration = Duration::from_secs(60);
+/// ...or, when only a farewell is owed, just longer than one stray reset.
+const FAREWELL_REFUSED_FOR: Duration = Duration::from_millis(200);
+/// With no timeout, a peer that says nothing is still reported after the default one.
+const UNANSWERED_LIMIT: Duration = Duration::from_secs(120);
+
+impl<R: Region> Endpoint<R> {
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.deadline
+    }
+
+    pub fn handle_timeout(&mut self, host: &impl Host, now: Time) {
+        self.deadline = None;
+        if self.is_over() {
+            return;
+        }
+        while let Some(id) = self.flows.find(|flow| Dialer::is_hopeless(flow, now)) {
+            self.flows.close(id, false);
+        }
+        let result = if self.has_work() { self.judge_peer(host, now) } else { Ok(()) };
+        if let Side::Sender(sender) = &mut self.side {
+            sender.pump(&mut self.flows, &mut self.tally, now);
+            self.deadline = sender.review(&mut self.flows, host, &mut self.tally, now);
+        }
+        self.dial(host, now);
+        self.settle(result, now);
+    }
+
+    /// What ails a comm that has work pending, or ailed it when it failed.
+    #[doc(hidden)]
+    pub fn symptom(&self) -> Option<Symptom> {
+        self.symptom.filter(|_| self.has_work() || self.failure.is_some())
+    }
+
+    /// The largest packet that a new flow may send, and whether data has arrived since it was set.
+    #[doc(hidden)]
+    pub fn packet_limit(&self) -> Option<(u16, bool)> {
+        let Side::Sender(sender) = &self.side else { return None };
+        Some((sender.black_hole.packet_limit?, sender.queue.progress > sender.black_hole.limited_at))
+    }
+
+    fn judge_peer(&mut self, host: &impl Host, now: Time) -> Result<(), Failure> {
+        let progress = match &mut self.side {
+            Side::Sender(sender) => {
+                sender.setback_at.take().inspect(|&at| self.liveness.handle_setback(at));
+                sender.queue.progress
+            }
+            Side::Receiver(receiver) => receiver.received,
+        };
+        let unreachable = self.liveness.check(&mut self.flows, host, progress, now);
+        // The sender cannot tell that a flow loses only the answers, until it is reset.
+        while matches!(self.side, Side::Receiver(_))
+            && !self.flows.is_stranded()
+            && let Some(id) = self.flows.find(|flow| flow.silent)
+        {
+            self.flows.close(id, false);
+        }
+        let refused = self.dialer.refused_for(now).filter(|_| self.flows.is_stranded());
+        if self.failure.is_none() {
+            self.symptom = match self.liveness.troubled_for {
+                _ if refused.is_some() => Some(Symptom::Refused),
+                time if !time.is_zero() && self.liveness.loses_data(now) => Some(Symptom::DataLost(time)),
+                time if !time.is_zero() && self.liveness.is_silent() => Some(Symptom::Unreachable(time)),
+                _ => self.liveness.unanswered(self.unanswered_limit()).map(Symptom::Unanswered),
+            };
+        }
+        let timed_out = unreachable.filter(|&time| self.timeout.is_some_and(|limit| time >= limit));
+        match (refused, timed_out) {
+            (Some(time), _) if time >= self.refusal_limit() => Err(Failure::PeerGone),
+            (Some(_), Some(_)) => Err(Failure::PeerGone),
+            (None, Some(time)) => Err(Failure::Unreachable(time)),
+            (_, None) => Ok(()),
+        }
+    }
+
+    fn refusal_limit(&self) -> Duration {
+        match (&self.side, self.life) {
+            (_, Life::Connecting) if !self.is_on_this_host => REFUSED_AT_FIRST_FOR,
+            (_, Life::Connecting | Life::Open) => REFUSED_FOR,
+            (Side::Sender(sender), _) if sender.queue.has_undelivered() => REFUSED_FOR,
+            _ => FAREWELL_REFUSED_FOR,
+        }
+    }
+
+    fn unanswered_limit(&self) -> Duration {
+        self.timeout.unwrap_or(UNANSWERED_LIMIT)
+    }
+
+    fn dial(&mut self, host: &impl Host, now: Time) {
+        let (is_stranded, limit) = (self.flows.is_stranded(), self.unanswered_limit());
+        let pings = self.has_work() && self.life == Life::Open && self.liveness.poll_ping(limit);
+        let needs_a_flow = pings || (self.has_work() && is_stranded);
+        for rail in 0..self.dialer.rails() {
+            let (missing, rationed_by) = match (&self.side, self.life) {
+                (_, Life::Answering { .. }) => (0, None),
+                (Side::Sender(sender), Life::Open | Life::Closing { .. }) if !pings => {
+                    let (missing, optional) = sender.missing(&self.flows, rail, self.life == Life::Open, now);
+                    (missing.max(needs_a_flow.into()), optional.then_some(sender))
+                }
+                _ => (needs_a_flow.into(), None),
+            };
+            let may_dial = || rationed_by.is_none_or(|sender| sender.may_dial(host, now));
+            if let Some(at) = self.dialer.supply(&mut self.flows, rail, missing, may_dial, now) {
+                self.wake_by(at);
+            }
+        }
+        for flow in self.flows.iter_mut().filter(|flow| pings && !is_stranded && !flow.is_open()) {
+            flow.is_ping = true;
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! While both processes run, with no proxy between them, a comm with work pending at both ends makes
+//! progress or fails within the timeout, whatever the network does to packets of any size.
+
+use std::time::Duration;
+
+use nccl_net_braid::protocol::{Failure, Symptom, Time};
+
+use super::properties::random_scenario;
+use crate::net::{Fault, Filter, Verdict};
+use crate::random::{Random, for_each_seed};
+use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, TIMEOUT, ms};
+use crate::workload::{KIB, MIB, Message};
+use crate::world::World;
+
+const SEEDS: u64 = 1000;
+/// A silence is noticed by keep-alives, and then new flows get their chance.
+const DETECTION: Duration = ms(6000);
+
+fn stream_through(filter: Filter, from: Time) -> Scenario {
+    Scenario {
+        incidents: vec![(from, Incident::Filter(filter))],
+        ..Scenario::stream(&[Message::of(MIB); 300])
+    }
+}
+
+#[test]
+fn a_comm_makes_progress_or_fails_within_the_timeout() {
+    for_each_seed(SEEDS, |seed| {
+        let mut random = Random(seed.rotate_left(17));
+        let mut scenario = random_scenario(seed, &mut random);
+        let timeout = ms(random.pick(&[5000, 20_000]));
+        // Around bare acknowledgements, frame headers, handshakes and each step of packet size.
+        let edges = [0, 53, 85, 120, 181, 400, 577, 1281, 1501, 4000];
+        let smallest = random.pick(&edges);
+        let filter = Filter {
+            sizes: (smallest, if random.chance(0.7) { usize::MAX } else { smallest + random.pick(&edges) }),
+            sides: random.pick(&[[true, true], [true, false], [false, true]]),
+            verdict: random.pick(&[Verdict::Drop, Verdict::Drop, Verdict::Reset]),
+            until: Time::MAX,
+        };
+        scenario.timeout = Some(timeout);
+        scenario.incidents.retain(|(_, incident)| !matches!(incident, Incident::Pause { .. }));
+        scenario.incidents.push((random.time(ms(300)), Incident::Filter(filter)));
+        // A message with a short last chunk could make progress that its caller does not see.
+        let whole = |size: usize| if size < 4 * KIB { size } else { (size - size % (4 * KIB)).min(68 * KIB) };
+        let script = &mut scenario.workload.comms[0].script;
+        *script = script.iter().map(|it| Message { size: whole(it.size), ..*it }).collect();
+        let (mut world, mut now) = (World::new(scenario), Time::ZERO);
+        while [SENDER, RECEIVER].iter().all(|&end| !world.endpoint(end).is_over())
+            && world.callers[RECEIVER].unfinished() > 0
+        {
+            let events = world.callers.iter().flat_map(|it| [it.posted_at.last(), it.done_at.last()]);
+            let stalled = now - events.flatten().max().copied().unwrap_or_default();
+            assert!(
+                stalled < timeout + DETECTION,
+                "seed {seed} hangs behind {filter:?}\n{}",
+                world.kernel.describe()
+            );
+            now += ms(250);
+            world = world.run(now);
+        }
+    });
+}
+
+#[test]
+fn a_black_hole_is_passed_with_the_largest_packets_that_fit() {
+    for (mtu, limit, seconds) in [(1500, 1500, 4), (1450, 1280, 6), (600, 576, 8)] {
+        for from in [Time::ZERO, ms(100)] {
+            let world = World::survive(stream_through(Filter::black_hole(mtu), from));
+            assert_eq!(world.endpoint(SENDER).packet_limit(), Some((limit, true)));
+            let finished = *world.callers[RECEIVER].done_at.last().unwrap();
+            assert!(finished < Duration::from_secs(seconds), "{finished:?} behind an MTU of {mtu}");
+        }
+    }
+}
+
+#[test]
+fn a_path_that_passes_only_handshakes_is_an_error_that_says_so() {
+    let world = World::new(stream_through(Filter::black_hole(300), ms(100))).run(HOUR);
+    let (cause, at) = world.callers[SENDER].failure.unwrap();
+    assert!(
+        matches!(cause, Failure::Unreachable(_)) && (TIMEOUT..TIMEOUT + DETECTION).contains(&at),
+        "{at:?}"
+    );
+    assert!(matches!(world.endpoint(SENDER).symptom(), Some(Symptom::DataLost(_))));
+}
+
+#[test]
+fn refusals_are_ridden_out_for_five_seconds_and_for_a_minute_at_first() {
+    for (from, lasts, survives) in
+        [(100, 4900, true), (100, 5900, false), (0, 59_000, true), (0, 61_000, false)]
+    {
+        let until = ms(from + lasts);
+        let filter = Filter { sizes: (0, usize::MAX), sides: [true; 2], verdict: Verdict::Reset, until };
+        let world = World::new(stream_through(filter, ms(from))).run(HOUR);
+        let causes = [SENDER, RECEIVER].map(|end| world.callers[end].failure.map(|it| it.0));
+        assert_eq!(causes.contains(&Some(Failure::PeerGone)), !survives, "{causes:?} after {lasts} ms");
+        assert_eq!(world.callers[RECEIVER].unfinished() == 0, survives);
+    }
+}
+
+#[test]
+fn a_forgotten_flow_is_replaced_though_the_timeout_is_shorter_than_its_silence() {
+    for late in [SENDER, RECEIVER] {
+        let mut script = [Message::of(MIB); 2];
+        script[1].pauses[late] = ms(20_000);
+        let incidents = (1..4).map(|nth| (nth * ms(5000), Incident::All(Fault::Silence))).collect();
+        World::survive(Scenario { incidents, timeout: Some(ms(2000)), ..Scenario::stream(&script) });
+    }
+}
+
+#[test]
+fn only_a_stopped_peer_is_said_not_to_answer() {
+    for side in [SENDER, RECEIVER] {
+        let mut script = [Message::of(MIB); 300];
+        let stopped = Scenario {
+            incidents: vec![(ms(100), Incident::Pause { rank: side, lasts: HOUR })],
+            ..Scenario::stream(&script)
+        };
+        let world = World::new(stopped).run(TIMEOUT - ms(1000));
+        assert_eq!(world.endpoint(1 - side).symptom(), None);
+        let world = world.run(TIMEOUT + ms(2000));
+        assert!(matches!(world.endpoint(1 - side).symptom(), Some(Symptom::Unanswered(_))));
+        script[100].pauses[side] = HOUR;
+        assert_eq!(World::new(Scenario::stream(&script)).run(3 * TIMEOUT).endpoint(1 - side).symptom(), None);
+    }
+}
+
+#[test]
+fn an_abort_delivers_what_a_socket_would_have_held() {
+    // An even seed closes without deregistering, and so copies nothing.
+    for (seed, size, count) in [(1, MIB, 4), (2, 100 * KIB, 1)] {
+        let mut scenario = Scenario::stream(&vec![Message::of(size); count]);
+        (scenario.seed, scenario.network.rails, scenario.workload.comms[0].window) = (seed, vec![1e9], count);
+        let posted = World::new(scenario.clone()).run(HOUR).callers[SENDER].posted_at[count - 1];
+        scenario.incidents.push((posted + Duration::from_micros(1), Incident::Abort { rank: SENDER }));
+        let world = World::new(scenario).run(HOUR);
+        assert_eq!([SENDER, RECEIVER].map(|end| world.callers[end].done_at.len()), [0, count]);
+    }
+}

@@ -1,0 +1,34 @@
+//! A middlebox that drops packets, or answers them with resets, by their size and direction.
+
+use nccl_net_braid::protocol::Time;
+
+use super::packet::{HEADERS, Packet};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Drop,
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Filter {
+    /// The smallest and the largest packet that it catches, with their headers.
+    pub sizes: (usize, usize),
+    /// Whether it looks at what senders, and what receivers, send.
+    pub sides: [bool; 2],
+    pub verdict: Verdict,
+    pub until: Time,
+}
+
+impl Filter {
+    /// A port with this MTU, which sends no ICMP message.
+    pub fn black_hole(mtu: usize) -> Self {
+        Self { sizes: (mtu + 1, usize::MAX), sides: [true; 2], verdict: Verdict::Drop, until: Time::MAX }
+    }
+
+    /// A burst of segments shares the fate of its first.
+    pub fn judge(self, packet: &Packet, mss: usize, now: Time) -> Option<Verdict> {
+        let is_caught = (self.sizes.0..=self.sizes.1).contains(&(HEADERS + packet.payload().min(mss)));
+        (is_caught && self.sides[packet.side] && now < self.until).then_some(self.verdict)
+    }
+}
