@@ -8,8 +8,7 @@ import zipfile
 from pathlib import Path
 
 from shell import CACHE, cached_program, run
-
-Environment = dict[str, str]
+from variations import Environment
 
 HERE = Path(__file__).resolve().parent
 ABIS = range(6, 13)
@@ -21,16 +20,11 @@ WANTED_SYMBOL = re.compile(
 # What job.c's stand-in device can play.
 JOB = {
     "NCCL_TOPO_FILE": str(HERE / "topology.xml"),
-    "NCCL_ALGO": "Ring",
-    "NCCL_PROTO": "Simple",
-    "NCCL_MIN_NCHANNELS": "2",
-    "NCCL_MAX_NCHANNELS": "2",
     "NCCL_CUMEM_ENABLE": "0",
     "NCCL_CUMEM_HOST_ENABLE": "0",
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
-    "REF_DEADLINE": "40",
 }
 
 
@@ -78,6 +72,8 @@ def prepare(abi: int, env: Environment) -> tuple[str, Environment]:
         loading = {"NCCL_NET": "Socket"}
         if plugin := env.get("REF_PLUGIN"):
             loading = {"NCCL_NET_PLUGIN": plugin, "NCCL_NET": transport_name(plugin)}
+        if ",profiler," in env["REF_JOB"]:
+            loading["NCCL_PROFILER_PLUGIN"] = compiled("profiler.c", "-shared", "-fPIC")
         nvml = compiled("nvml.c", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1")
         return compiled("job.c"), loading | env | JOB | {"REF_SYMBOLS": str(symbols), "REF_NVML": nvml}
     rows = (line.split(" ", 2) for line in symbols.read_text().splitlines())

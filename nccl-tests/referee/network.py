@@ -1,4 +1,4 @@
-"""Two hosts on a network of testkit's emulator, which is built here on first use."""
+"""Hosts on a network of testkit's emulator, which is built here on first use."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ def emulator() -> str:
 class Network:
     name: str
     changes: list[str]
-    has_fault: bool
+    fault: str
 
 
 def choose(names: str, changes: list[str]) -> list[Network]:
@@ -39,7 +39,7 @@ def choose(names: str, changes: list[str]) -> list[Network]:
     shown = subprocess.run([emulator(), "show", names, *changes], text=True, capture_output=True)
     if shown.returncode:
         sys.exit(f"referee: {shown.stderr.strip()}")
-    return [Network(name, changes, fields["fault"] != "none") for name, fields in json.loads(shown.stdout)]
+    return [Network(name, changes, fields["fault"]) for name, fields in json.loads(shown.stdout)]
 
 
 class Hosts:
@@ -49,7 +49,8 @@ class Hosts:
         self.orders, self.answers = orders, answers
         made = self.answer()
         self.env = {f"REF_HOST_{rank}": path for rank, path in enumerate(made["hosts"])}
-        self.env["NCCL_SOCKET_IFNAME"] = ",".join(made["interfaces"])
+        self.interfaces: list[str] = made["interfaces"]
+        self.env["NCCL_SOCKET_IFNAME"] = ",".join(self.interfaces)
 
     def answer(self) -> Any:
         return json.loads(self.answers.readline() or sys.exit("referee: the emulated network failed"))
@@ -67,9 +68,9 @@ class Hosts:
 
 
 @contextlib.contextmanager
-def two_hosts(net: Network) -> Iterator[Hosts]:
+def make_hosts(net: Network, count: int, reset_ports: str) -> Iterator[Hosts]:
     """The network lasts as long as the emulator's input, so it ends with this process too."""
-    command = [emulator(), "run", net.name, *net.changes]
+    command = [emulator(), "run", net.name, str(count), reset_ports, *net.changes]
     with subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdin and process.stdout
         yield Hosts(process.stdin, process.stdout)

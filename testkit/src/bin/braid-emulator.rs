@@ -3,19 +3,20 @@
 use std::io::{stdin, stdout};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use braid_testkit::network::{Emulator, Host, PRESETS, Preset, Profile, control};
 use serde_json::json;
 
 const USAGE: &str = "usage:
   braid-emulator show NETWORKS [FIELD=VALUE...]   describe `all`, `fabrics` or a comma-separated list
-  braid-emulator run NETWORK [FIELD=VALUE...]     make two hosts, and obey standard input until it ends";
+  braid-emulator run NETWORK HOSTS LOW-HIGH [FIELD=VALUE...]
+      make the hosts, and obey standard input until it ends; resets hit only those ports";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match &arguments[..] {
         [verb, names, changes @ ..] if verb == "show" => show(names, changes),
-        [verb, name, changes @ ..] if verb == "run" => run(name, changes),
+        [verb, name, count, ports, changes @ ..] if verb == "run" => run(name, count, ports, changes),
         _ => Err(anyhow::anyhow!(USAGE)),
     };
     outcome.map_or_else(
@@ -46,8 +47,10 @@ fn show(names: &str, changes: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn run(name: &str, changes: &[String]) -> Result<()> {
-    let emulator = Emulator::new(profile(name, changes)?, 2, None)?;
+fn run(name: &str, count: &str, ports: &str, changes: &[String]) -> Result<()> {
+    let (low, high) = ports.split_once('-').context(USAGE)?;
+    let mut emulator = Emulator::new(profile(name, changes)?, count.parse()?, None)?;
+    emulator.reset_ports = low.parse()?..=high.parse()?;
     let hosts: Vec<_> = emulator.hosts().iter().map(Host::path).collect();
     println!("{}", json!({ "hosts": hosts, "interfaces": emulator.interfaces() }));
     control::serve(&emulator, stdin().lock(), stdout())
