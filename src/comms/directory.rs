@@ -131,6 +131,9 @@ impl Directory {
         let (token, nonce) = (terms.handle.token, terms.trailer.nonce);
         // Made under the lock, so that the peer cannot call back before the comm is listed.
         let mut tables = lock(&self.tables);
+        if let Some(connect) = tables.connects.get(&token) {
+            return Some(connect.pairing.clone());
+        }
         if tables.pairings.contains_key(&(token, nonce, Role::Sender)) {
             return None;
         }

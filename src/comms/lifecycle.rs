@@ -1,11 +1,13 @@
 //! Starts the plugin with its first communicator, and stops it with its last.
 
+use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
+use std::time::{Duration, Instant};
 
 use super::context::{Context, FINALIZE_PATIENCE};
 use super::devices::devices;
+use super::directory::Pairing;
 use super::runtime::Runtime;
 use crate::config::{self, Loaded};
 use crate::error::{Class, Result};
@@ -14,8 +16,9 @@ use crate::host::{cpus, nic};
 use crate::io::background::Background;
 use crate::io::driver::Kind;
 use crate::io::reactor::Reactor;
+use crate::protocol::Role;
 use crate::sync::{lock, try_lock};
-use crate::sys::descriptor;
+use crate::sys::{descriptor, thread};
 use crate::{VERSION, log};
 
 /// The last chance for those messages: enough to replace a flow several times over.
@@ -86,17 +89,38 @@ pub(crate) fn finalize(context: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Delivers the sends that are done or under way, if the process ends without closing its comms.
+/// Delivers the sends that are under way, if the process ends without closing its comms. It runs
+/// before the exit handlers of CUDA, which were registered earlier and free NCCL's buffers.
+extern "C" fn before_buffers_are_freed() {
+    _ = catch_unwind(|| deliver(|pairing| pairing.connection.promise_delivery()));
+}
+
+/// Delivers what the kernel or a copy holds, and reads no buffer again.
 pub(crate) fn at_exit() {
+    if GENERATION.load(Relaxed) == descriptor::generation() {
+        // NCCL's logger may be gone.
+        log::silence();
+    }
+    deliver(|Pairing { connection, terms, .. }| {
+        if terms.handle.role == Role::Sender && connection.inspect(|it| it.done() < it.posted()) == Some(true)
+        {
+            connection.close();
+        }
+    });
+}
+
+fn deliver(prepare: impl Fn(&Pairing)) {
+    static DEADLINE: OnceLock<Instant> = OnceLock::new();
     if GENERATION.load(Relaxed) != descriptor::generation() {
         return;
     }
-    // NCCL's logger may be gone.
-    log::silence();
     let runtime = try_lock(&PLUGIN).and_then(|plugin| Some(plugin.running.as_ref()?.0.clone()));
     if let Some(runtime) = runtime {
-        runtime.directory.pairings().iter().for_each(|pairing| pairing.connection.promise_delivery());
-        runtime.wait_until_settled(|_| true, EXIT_PATIENCE);
+        runtime.directory.pairings().iter().for_each(|pairing| prepare(pairing));
+        if !runtime.is_settled(|_| true) {
+            let deadline = DEADLINE.get_or_init(|| Instant::now() + EXIT_PATIENCE);
+            runtime.wait_until_settled(|_| true, deadline.saturating_duration_since(Instant::now()));
+        }
     }
 }
 
@@ -141,6 +165,8 @@ impl Plugin {
         let seats = cpus::seats(&settings, &devices().numa_nodes());
         let runtime = Arc::new(Runtime::new(Reactor::new(settings, driver, seats)?, all)?);
         self.running = Some((runtime.clone(), Background::start(&runtime.reactor, runtime.clone())?));
+        static REGISTER: Once = Once::new();
+        REGISTER.call_once(|| thread::at_exit(before_buffers_are_freed));
         Ok(runtime)
     }
 }

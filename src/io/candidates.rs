@@ -99,13 +99,17 @@ impl Candidates {
         self.list.iter_mut().for_each(|candidate| candidate.errno = None);
     }
 
-    /// A receiver that has yet to dial starts with the address that the peer came from.
+    /// A receiver that has yet to dial keeps to the address that the peer came from.
     pub fn handle_accepted(&mut self, from: Option<IpAddr>) {
         self.stranded_since = None;
-        if !self.list[self.best].has_connected {
-            self.best =
-                self.list.iter().position(|it| Some(it.route.remote.ip()) == from).unwrap_or(self.best);
+        if let Some(index) = self.list.iter().position(|it| Some(it.route.remote.ip()) == from) {
+            self.handle_opened(index);
         }
+    }
+
+    /// Whether a route leads to another listener than the best one does.
+    pub fn is_elsewhere(&self, index: usize) -> bool {
+        self.list[index].route.remote != self.best().remote
     }
 }
 
@@ -135,6 +139,13 @@ mod tests {
     #[test]
     fn routes_join_in_as_their_head_starts_end() {
         assert_eq!(dials(&mut candidates(), [0, 249, 250, 2999, 3000, 3001, 3002]), [0, 0, 1, 0, 1, 2, 0]);
+    }
+
+    #[test]
+    fn a_receiver_stays_with_the_listener_that_the_peer_came_from() {
+        let mut candidates = candidates();
+        candidates.handle_accepted(Some([192, 0, 2, 3].into()));
+        assert_eq!(dials(&mut candidates, [0, 3000, 60_000]), [2, 2, 2]);
     }
 
     #[test]

@@ -497,7 +497,11 @@ impl Connection {
         if matches!(loss, Loss::Exhausted(_)) {
             self.process.handle_shortage();
         }
-        state.endpoint.handle_loss(id, loss, clock::now());
+        // Another network's firewall says nothing of a peer that was reached on this one.
+        let route = state.entry(id).and_then(|entry| Some((entry.rail, entry.attempt?)));
+        let is_elsewhere = route.is_some_and(|(rail, index)| state.rails[rail].is_elsewhere(index));
+        let is_stray = loss == Loss::Refused && is_elsewhere && state.endpoint.has_connected();
+        state.endpoint.handle_loss(id, if is_stray { Loss::Broken } else { loss }, clock::now());
     }
 
     fn apply_actions(&self, state: &mut State, local: &mut Option<Local>) {

@@ -458,7 +458,7 @@ impl Turn {
                 Ok(1..) | Err(libc::EAGAIN | libc::EINTR) => {}
                 Err(libc::EFAULT) if !was_refused => state.endpoint.handle_bad_buffer(now),
                 // The kernel tells why a dial failed only once, and a write may take the answer.
-                Err(libc::ECONNREFUSED) => state.endpoint.handle_loss(id, Loss::Refused, now),
+                Err(libc::ECONNREFUSED) => connection.handle_loss(state, id, Loss::Refused),
                 // After any other failed write, what the peer wrote is still read.
                 _ if is_read => state.endpoint.handle_loss(id, Loss::Broken, now),
                 _ => {}

@@ -59,6 +59,11 @@ impl Liveness {
         self.witness = self.witness.or(flow.is_ping.then_some((flow.born, now)));
     }
 
+    /// A receiver may leave a message in its socket until it posts the receive.
+    pub fn excuse_waiting_flows(&mut self) {
+        self.witness = None;
+    }
+
     /// Marks silent flows. Returns for how long the peer has been unreachable, if it is so now.
     /// `progress` is any count that grows when data arrives.
     pub fn check(

@@ -1,4 +1,4 @@
-//! Background threads that stay out of the application's way.
+//! Code that runs beside the application, and stays out of its way.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,4 +25,10 @@ pub fn spawn(name: String, mut step: impl FnMut() -> bool + Send + 'static) -> i
     });
     mask.thread_set_mask()?;
     thread
+}
+
+/// Handlers run in the reverse of the order in which they were registered.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the handler stays mapped.
+    unsafe { libc::atexit(handler) };
 }

@@ -55,6 +55,9 @@ impl<R: Region> Endpoint<R> {
         let progress = match &mut self.side {
             Side::Sender(sender) => {
                 sender.setback_at.take().inspect(|&at| self.liveness.handle_setback(at));
+                if sender.queue.waits_for_receive() {
+                    self.liveness.excuse_waiting_flows();
+                }
                 sender.queue.progress
             }
             Side::Receiver(receiver) => receiver.received,

@@ -72,7 +72,8 @@ impl Emulator {
     pub fn new(profile: Profile, count: usize, spared_port: Option<u16>) -> Result<Self> {
         profile.validate(count)?;
         let hosts = (0..count).map(|_| Host::new()).collect::<Result<_>>()?;
-        let mut this = Self { profile, spared_port, reset_ports: 0..=u16::MAX, hosts, switch: None, bridge: None };
+        let mut this =
+            Self { profile, spared_port, reset_ports: 0..=u16::MAX, hosts, switch: None, bridge: None };
         if this.profile.has_switch() {
             this.switch = Some(Switch::start(&this.profile, &this.hosts, INTERFACE, spared_port)?);
             if this.profile.slow_mbit > 0 {
@@ -220,7 +221,8 @@ impl Emulator {
     fn reset_a_flow(&self) -> Result<()> {
         let mut flows = self.hosts[0].flows()?;
         flows.retain(|flow| self.spared_port.is_none_or(|port| flow.local != port && flow.remote != port));
-        flows.retain(|flow| self.reset_ports.contains(&flow.local) || self.reset_ports.contains(&flow.remote));
+        flows
+            .retain(|flow| self.reset_ports.contains(&flow.local) || self.reset_ports.contains(&flow.remote));
         self.hosts[0].reset(fastrand::choice(flows).as_slice())
     }
 

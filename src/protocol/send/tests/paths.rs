@@ -75,3 +75,19 @@ fn a_benched_flow_is_replaced_at_its_deadline() {
     comm.flow(0).outbox.standing = Standing::Benched { by: ms(5) };
     assert_eq!([4, 5].map(|at| paths::usable(&comm.flows, 0, ms(at))), [2, 1]);
 }
+
+#[test]
+fn a_quiet_standby_is_suspected_only_once_no_flow_is_active() {
+    let suspects =
+        [(Standing::Active, 4), (Standing::Benched { by: ms(9) }, 4), (Standing::Benched { by: ms(9) }, 6)]
+            .map(|(second, standby_heard)| {
+                let mut comm = Comm::with_flows(3);
+                comm.send(0, 1 << 20, ms(5));
+                comm.flow(0).outbox.standing = Standing::Benched { by: ms(9) };
+                comm.flow(1).outbox.standing = second;
+                comm.flow(2).outbox.standing = Standing::Standby;
+                comm.flow(2).heard = ms(standby_heard);
+                paths::suspect_standby(&comm.flows).map(|id| id.slot())
+            });
+    assert_eq!(suspects, [None, Some(2), None]);
+}
