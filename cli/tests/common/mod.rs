@@ -157,11 +157,11 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
-/// Builds `fixtures/faulty.c` in `folder`, and returns the value of `--plugin` for one of its faults.
+/// Builds the referee's `faulty.c` in `folder`, and returns the value of `--plugin` for one of its faults.
 pub fn faulty_plugin(folder: &TempDir, fault: &str) -> String {
     let library = folder.path().join("faulty.so");
-    let include = Path::new(env!("CARGO_MANIFEST_DIR")).join("../include");
+    let [source, include] = ["../nccl-tests/referee/faulty.c", "../include"].map(|path| Path::new(env!("CARGO_MANIFEST_DIR")).join(path));
     let mut compiler = command("cc", "-shared -fPIC -o");
-    run(compiler.arg(&library).arg(fixture("faulty.c")).arg("-I").arg(include).arg("-ldl")).passed();
+    run(compiler.arg(&library).arg(source).arg("-I").arg(include).arg("-ldl")).passed();
     format!("{},INNER={},FAULT={fault}", library.display(), plugin_library().display())
 }
