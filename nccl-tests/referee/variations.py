@@ -17,6 +17,7 @@ VARIATIONS: dict[str, Environment] = {
     "several": {},
     "split": {},
     "late": {},
+    "once": {},
     "oob": {"NCCL_OOB_NET_ENABLE": "1"},
     "profiler": {},
     "pci": {},

@@ -21,7 +21,7 @@ pub(super) trait Properties {
     fn of(device: &Device) -> Self;
 }
 
-/// What is not named is 0: no added latency, no global registration, no flush.
+/// What is not named is 0: no global registration, no flush.
 macro_rules! properties {
     ($layout:ident, |$device:ident| { $($field:ident: $value:expr),* }) => {
         impl Properties for $layout {
@@ -32,6 +32,7 @@ macro_rules! properties {
                     guid: $device.guid,
                     pointer_kinds: NET_PTR_HOST,
                     speed_mbit: $device.speed_mbit.try_into().unwrap_or(c_int::MAX),
+                    latency_us: $device.latency_us as f32,
                     max_comms: MAX_COMMS,
                     max_grouped_receives: 1,
                     $($field: $value,)*

@@ -24,10 +24,12 @@ pub(super) unsafe extern "C" fn init_v6(logger: net_logger) -> net_result {
     unsafe { init_v10(logger, None) }
 }
 
-pub(super) unsafe extern "C" fn init_v10(logger: net_logger, profile: net_profiler) -> net_result {
+/// The profiler's callback is left alone. In NCCL 2.27 it follows a pointer that is set only if the
+/// profiler takes proxy steps or network events, and a plugin cannot tell whether it does.
+pub(super) unsafe extern "C" fn init_v10(logger: net_logger, _profile: net_profiler) -> net_result {
     guard(|| {
-        // SAFETY: these are NCCL's own functions.
-        unsafe { set_callbacks(logger, profile) };
+        // SAFETY: this is NCCL's own function.
+        unsafe { set_callbacks(logger, None) };
         comms::init(None, None);
         Ok(())
     })

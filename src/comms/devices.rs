@@ -1,9 +1,11 @@
 //! The devices that NCCL sees: one for each interface, then those that it has fused.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, MutexGuard};
 
+use crate::config::Extras;
 use crate::error::{Class, Result};
 use crate::host::interfaces::Interface;
 use crate::host::nic::Nic;
@@ -20,6 +22,7 @@ pub(crate) struct Device {
     pub pci_path: Option<&'static CStr>,
     pub guid: u64,
     pub speed_mbit: u32,
+    pub latency_us: u32,
     /// The physical devices behind it: itself alone, unless it is fused.
     pub members: Vec<usize>,
     pub netdevs: Vec<Netdev>,
@@ -51,7 +54,9 @@ impl Devices {
     /// for a physical one. In case it has not, fused devices keep their numbers.
     pub fn discover(&mut self, interfaces: &[Interface]) {
         if !self.list[..self.physical].iter().map(|device| &device.netdevs[0].interface).eq(interfaces) {
-            self.list = interfaces.iter().enumerate().map(physical).collect();
+            let given = Extras::from_env();
+            self.list =
+                interfaces.iter().enumerate().map(|(index, it)| physical(index, it, &given)).collect();
             self.physical = self.list.len();
         }
         self.listed = self.physical;
@@ -91,7 +96,8 @@ impl Devices {
         nodes
     }
 
-    /// Returns the device that stripes over `members`.
+    /// Returns the device that stripes over `members`. It is a new one even for a single member:
+    /// once any device is new, NCCL 2.24 to 2.26 drop all that are not.
     pub fn fuse(&mut self, members: &[i32]) -> Result<usize> {
         let physical = |&index: &i32| usize::try_from(index).ok().filter(|&index| index < self.physical);
         let indices: Vec<_> = members.iter().filter_map(physical).collect();
@@ -100,10 +106,11 @@ impl Devices {
             return Err(Class::Usage
                 .error(format!("cannot fuse {members:?}: they must be distinct physical devices")));
         }
-        let index = self.list.iter().position(|device| device.members == indices).unwrap_or_else(|| {
+        let known = (self.physical..self.list.len()).find(|&index| self.list[index].members == indices);
+        let index = known.unwrap_or_else(|| {
             let parts: Vec<_> = indices.iter().map(|&index| &self.list[index]).collect();
             self.list.push(Device {
-                name: keep(&parts.iter().map(|part| part.name.to_bytes()).collect::<Vec<_>>().join(&b'+')),
+                name: fused_name(&parts),
                 speed_mbit: parts.iter().map(|part| part.speed_mbit).fold(0, u32::saturating_add),
                 netdevs: parts.iter().flat_map(|part| part.netdevs.clone()).collect(),
                 members: indices.clone(),
@@ -116,13 +123,27 @@ impl Devices {
     }
 }
 
-fn physical((index, interface): (usize, &Interface)) -> Device {
+/// NCCL gives a new name a place in its topology only above distinct PCI functions of one NUMA
+/// node, and otherwise loses the device or fails. Under its first member's name, the device takes
+/// that member's place, and NCCL goes on assuming that member's speed.
+fn fused_name(parts: &[&Device]) -> &'static CStr {
+    let functions: HashSet<_> = parts.iter().filter_map(|part| part.pci_path).collect();
+    let nodes: HashSet<_> = parts.iter().map(|part| part.netdevs[0].numa_node).collect();
+    if functions.len() < parts.len() || nodes.len() > 1 {
+        return parts[0].name;
+    }
+    keep(&parts.iter().map(|part| part.name.to_bytes()).collect::<Vec<_>>().join(&b'+'))
+}
+
+fn physical(index: usize, interface: &Interface, given: &Extras) -> Device {
     let nic = Nic::of(interface);
     Device {
         name: keep(interface.name.as_bytes()),
         pci_path: nic.pci_path.map(|path| keep(path.as_os_str().as_bytes())),
         guid: nic.guid,
-        speed_mbit: nic.speed_mbit,
+        speed_mbit: given.speed_mbit.unwrap_or(nic.speed_mbit),
+        // Never measured: NCCL's ranks do not compare latencies, and hang if they choose different algorithms.
+        latency_us: given.latency_us.unwrap_or(0),
         members: vec![index],
         netdevs: vec![Netdev { interface: interface.clone(), numa_node: nic.numa_node }],
     }

@@ -1,6 +1,7 @@
 //! The values that variables set.
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,5 +36,14 @@ pub struct Settings {
     pub stats: bool,
 }
 
+/// The settings that came after release 0.1.0, whose callers may name every field of [`Settings`].
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Extras {
+    pub speed_mbit: Option<u32>,
+    pub latency_us: Option<u32>,
+    pub record_dir: Option<PathBuf>,
+}
+
 /// Stores a value, or returns `None` and changes nothing if it is not acceptable.
-pub(super) type Apply = fn(&mut Settings, &str) -> Option<()>;
+pub(super) type Apply = fn(&mut Settings, &mut Extras, &str) -> Option<()>;

@@ -1,6 +1,7 @@
 //! Parsers for the kinds of value that settings take.
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// The size of the C library's CPU sets.
@@ -17,6 +18,14 @@ pub(super) fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
 pub(super) fn switch(text: &str) -> Option<bool> {
     let on = choice(text, &["1", "on", "true", "yes"].map(|word| (word, true)));
     on.or_else(|| choice(text, &["0", "off", "false", "no"].map(|word| (word, false))))
+}
+
+/// `Some(None)` for off. A word for on names no folder.
+pub(super) fn folder(text: &str) -> Option<Option<PathBuf>> {
+    match switch(text) {
+        Some(on) => (!on).then_some(None),
+        None => (!text.contains(char::is_control)).then(|| Some(text.into())),
+    }
 }
 
 /// `Some(None)` for `word`, which stands for no value.

@@ -106,6 +106,8 @@ pub(super) struct State {
     entries: Vec<Option<Entry>>,
     rails: Vec<Candidates>,
     told_of_mtu: bool,
+    /// Requests done at the last timer. The kernel's errors are kept until another is.
+    done_at_timer: u64,
     /// The loop that fires its timers; `None` once it is over.
     home: Option<Arc<LoopAddress>>,
     /// The earliest timer that is set.
@@ -200,6 +202,7 @@ impl Connection {
             entries: Vec::new(),
             rails: rails.into_iter().map(|rail| Candidates::new(rail, timeout)).collect(),
             told_of_mtu: false,
+            done_at_timer: 0,
             home: Some(home),
             armed: None,
             on_workers: false,
@@ -345,10 +348,11 @@ impl Connection {
                 Some(home) if !state.on_workers => home.saturated.load(Relaxed),
                 _ => self.process.workers_are_saturated(),
             };
-            let State { endpoint, entries, rails, told_of_mtu, .. } = state;
+            let State { endpoint, entries, rails, told_of_mtu, done_at_timer, .. } = state;
             let (socket_of, spare_flows) = (|id| socket_of(entries, id), self.process.spare_flows());
             endpoint
                 .handle_timeout(&Machine { socket_of, routes: &self.routes, cpu_bound, spare_flows }, now);
+            let has_advanced = std::mem::replace(done_at_timer, endpoint.done()) != endpoint.done();
             match endpoint.symptom() {
                 // An ICMP message does not end an open flow, and hosts send few, so dials may get none.
                 Some(Symptom::Unreachable(_)) => {
@@ -359,7 +363,7 @@ impl Connection {
                             .inspect(|&errno| rails[entry.rail].handle_error(errno));
                     }
                 }
-                None if !endpoint.is_stranded() => rails.iter_mut().for_each(Candidates::forget_errors),
+                None if has_advanced => rails.iter_mut().for_each(Candidates::forget_errors),
                 _ => {}
             }
             self.diagnosis(endpoint, rails).warn(self.process.notices(), told_of_mtu, now);

@@ -42,6 +42,8 @@ impl ZeroCopySends {
     }
 
     pub fn handle_sent(&mut self) {
+        static TOLD: Once = Once::new();
+        TOLD.call_once(|| log::info("the kernel has pinned the pages of a send, for MSG_ZEROCOPY"));
         self.held += 1;
     }
 

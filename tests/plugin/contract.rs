@@ -145,7 +145,7 @@ fn the_profiler_sees_each_request_that_has_a_parent_start_and_stop() {
         }
         let events =
             ["start 8 receiving=0 length=100", "start 16 receiving=1 length=200", "stop 8", "stop 16"];
-        assert_eq!(profiled(), if job.nccl().abi >= 10 { &events[..] } else { &[] });
+        assert_eq!(profiled(), if job.nccl().abi >= 11 { &events[..] } else { &[] });
     });
 }
 

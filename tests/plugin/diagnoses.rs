@@ -77,6 +77,8 @@ fn an_icmp_reject_in_mid_job_is_named_while_sends_use_zero_copy() {
     require_root!();
     let network = Network::plain();
     let pair = Pair::on(&network, &[SHORT[0], ("NCCL_BRAID_ZEROCOPY", "on")]).streaming(Traffic::Large);
+    // Otherwise it is luck whether the one message a second goes to a socket that is still open.
+    network.far.sysctl("ipv4/icmp_ratelimit", "0");
     network.far.reject("with icmp type host-prohibited");
     assert_eq!(pair.sender.failure().0, NET_REMOTE_ERROR);
     assert_mentions(&pair.sender.only_error(), &["unreachable for", "No route to host"]);

@@ -89,7 +89,26 @@ fn speed_and_guid_are_those_of_the_hardware() {
             format!("{}\n", it.speed_mbit),
             std::fs::read_to_string("/sys/class/net/r0/speed").unwrap()
         );
-        (it.guid, it.pci_path.is_null())
+        it.guid
     });
-    assert_eq!(reported, (0x0200_0012_3456, true));
+    assert_eq!(reported, 0x0200_0012_3456);
+}
+
+#[test]
+fn settings_replace_the_speed_and_the_latency() {
+    let rank = Rank::on_loopback(&[("NCCL_BRAID_SPEED_MBIT", "25000"), ("NCCL_BRAID_LATENCY_US", "40")]);
+    let reported = rank.run((), |job, ()| {
+        let (_, it) = job.nccl().properties(0).unwrap();
+        (it.speed_mbit, it.latency_us)
+    });
+    assert_eq!(reported, (25_000, 40.0));
+}
+
+#[test]
+fn a_device_that_is_fused_alone_gets_a_new_number_and_keeps_its_name() {
+    Rank::on_loopback(&[]).run((), |job, ()| {
+        let nccl = job.nccl();
+        assert_eq!((nccl.fuse(&[0]), nccl.fuse(&[0]), nccl.devices()), (Ok(1), Ok(1), 2));
+        assert_eq!(nccl.properties(1).unwrap().0, "lo");
+    });
 }

@@ -1,5 +1,8 @@
 //! Orders of listen, connect, close and exit that NCCL's sockets allow, and other plugins' test suites use.
 
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
 use nix::sys::signal::Signal;
 
 use crate::contract::{exchange, in_every_abi};
@@ -132,4 +135,34 @@ fn sends_that_a_socket_would_have_held_arrive_after_an_abort_or_an_exit() {
             receiving.unwrap_or_else(|| pair.receiver.start(count, receive)).wait();
         }
     }
+}
+
+/// CUDA frees NCCL's buffers in an exit handler that is older than the plugin's.
+#[test]
+fn sends_arrive_though_an_exit_handler_frees_their_buffers() {
+    require_root!();
+    const SIZE: usize = 2 * MIB;
+    static LENT: AtomicPtr<Buffer> = AtomicPtr::new(null_mut());
+    extern "C" fn free_buffer() {
+        // SAFETY: the rank has leaked this box, and nothing else takes it.
+        drop(unsafe { Box::from_raw(LENT.load(Relaxed)) });
+    }
+    let network = Network::plain();
+    network.near.run("tc qdisc add dev r0 root tbf rate 50mbit burst 16k limit 4m");
+    let mut pair = Pair::on(&network, &[]);
+    // SAFETY: the handler is part of this program.
+    pair.sender.run((), |_, ()| unsafe { libc::atexit(free_buffer) });
+    pair.connect();
+    pair.sender.run((), |job, ()| {
+        let message = Box::leak(Box::new(Buffer::holding(7, SIZE)));
+        job.comms[0].post(message);
+        LENT.store(message, Relaxed);
+    });
+    let receiving = pair.receiver.start((), |job, ()| {
+        let mut place = Buffer::new(SIZE);
+        assert_eq!(job.comms[0].post(&place).wait(), Ok(SIZE));
+        place.assert_holds(7, SIZE);
+    });
+    assert!(pair.sender.exit().success());
+    receiving.wait();
 }

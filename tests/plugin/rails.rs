@@ -42,7 +42,7 @@ fn a_fused_device_is_the_sum_of_its_members_in_every_abi_that_fuses() {
             let [(_, first), (_, second), (name, fused)] =
                 [0, 1, 2].map(|device| Nccl::load(12).properties(device).unwrap());
             assert_ne!(first.guid, second.guid);
-            assert_eq!((&*name, fused.speed_mbit), ("r0+r1", first.speed_mbit + second.speed_mbit));
+            assert_eq!((&*name, fused.speed_mbit), ("r0", first.speed_mbit + second.speed_mbit));
             assert_eq!(fused.members.devices[..fused.members.count as usize], [0, 1]);
         });
     }

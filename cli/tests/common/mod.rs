@@ -160,7 +160,8 @@ pub fn fixture(name: &str) -> PathBuf {
 /// Builds the referee's `faulty.c` in `folder`, and returns the value of `--plugin` for one of its faults.
 pub fn faulty_plugin(folder: &TempDir, fault: &str) -> String {
     let library = folder.path().join("faulty.so");
-    let [source, include] = ["../nccl-tests/referee/faulty.c", "../include"].map(|path| Path::new(env!("CARGO_MANIFEST_DIR")).join(path));
+    let [source, include] = ["../nccl-tests/referee/faulty.c", "../include"]
+        .map(|path| Path::new(env!("CARGO_MANIFEST_DIR")).join(path));
     let mut compiler = command("cc", "-shared -fPIC -o");
     run(compiler.arg(&library).arg(source).arg("-I").arg(include).arg("-ldl")).passed();
     format!("{},INNER={},FAULT={fault}", library.display(), plugin_library().display())
