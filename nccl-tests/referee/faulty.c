@@ -7,7 +7,7 @@
 
 #include "net_abi.h"
 
-net_table_v12 ncclNetPlugin_v12;
+net_table_v12 ncclNetPlugin_v12 = {.name = "Faulty"};
 static const net_table_v12 *inner;
 
 static int fault(const char *name) { return !strcmp(getenv("FAULT") ?: "", name); }
@@ -52,6 +52,7 @@ static net_result test_staged(void *request, int *done, int *sizes) {
 }
 
 __attribute__((constructor)) static void wrap(void) {
+  if (!getenv("INNER")) return;  // loaded only for its name
   inner = dlsym(dlopen(getenv("INNER"), RTLD_NOW), "ncclNetPlugin_v12");
   ncclNetPlugin_v12 = *inner;
   ncclNetPlugin_v12.name = "Faulty";

@@ -13,7 +13,7 @@ typedef struct {
   int posted, deepest, sizes[MAX_SIZES], size_count;
 } Watch;
 
-net_table_v12 ncclNetPlugin_v12;
+net_table_v12 ncclNetPlugin_v12 = {.name = "Spy"};
 static const net_table_v12 *inner;
 // One thread posts and tests, and it has stopped when another closes.
 static Watch watches[MAX_COMMS];
@@ -60,7 +60,9 @@ static net_result close_recv(void *comm) {
 }
 
 __attribute__((constructor)) static void wrap(void) {
+  if (!getenv("INNER")) return;  // loaded only for its name
   inner = dlsym(dlopen(getenv("INNER"), RTLD_NOW), "ncclNetPlugin_v12");
   ncclNetPlugin_v12 = *inner;
+  ncclNetPlugin_v12.name = "Spy";
   ncclNetPlugin_v12.irecv = irecv, ncclNetPlugin_v12.test = test, ncclNetPlugin_v12.close_recv = close_recv;
 }

@@ -252,7 +252,7 @@ mod tests {
     fn presets_have_the_volumes_of_the_reference_models() {
         let model = |preset| Dlrm { preset, scale: 1, compute_ms: None, iters: 1, warmup_iters: 0, check: 0 };
         let megabytes = |preset, phase: usize| {
-            let phases = model(preset).phases(Shape { rank: 0, ranks: 8, channels: 2 });
+            let phases = model(preset).phases(Shape { rank: 0, ranks: 8, channels: 2, channels_per_peer: 1 });
             let plan = &phases[phase].plan;
             [plan.input_bytes, plan.output_bytes].map(|bytes| (bytes as f64 / 1e5).round() / 10.0)
         };

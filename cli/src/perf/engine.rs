@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::plan::{Link, Plan, Route, Shape, Step};
+use super::plan::{Link, Plan, Shape, Step};
 use crate::job::team::Team;
 use crate::plugin::{Handle, Net, Receiver, Sender, Window};
 
@@ -28,7 +28,6 @@ pub struct Wiring {
     shape: Shape,
     incoming: Vec<Link>,
     outgoing: Vec<Link>,
-    direct_peers: usize,
 }
 
 impl Wiring {
@@ -38,17 +37,16 @@ impl Wiring {
             incoming.extend(lane.from.filter(|link| !incoming.contains(link)));
             outgoing.extend(lane.to.filter(|link| !outgoing.contains(link)));
         }
-        let direct_peers =
-            outgoing.iter().filter(|link| link.route == Route::Direct && link.channel == 0).count();
-        Self { shape, incoming, outgoing, direct_peers }
+        Self { shape, incoming, outgoing }
     }
 
-    fn window(&self, link: &Link) -> Window {
-        self.shape.window(link.route, self.direct_peers)
+    fn window(&self, link: &Link, sends: bool) -> Window {
+        self.shape.window(link, sends, if sends { &self.outgoing } else { &self.incoming })
     }
 
     pub fn buffer_bytes(&self) -> usize {
-        self.incoming.iter().chain(&self.outgoing).map(|link| self.window(link).bytes()).sum()
+        let received = self.incoming.iter().map(|link| self.window(link, false));
+        received.chain(self.outgoing.iter().map(|link| self.window(link, true))).map(|it| it.bytes()).sum()
     }
 }
 
@@ -106,11 +104,11 @@ impl<'net> Engine<'net> {
         let deadline = Instant::now() + timeout;
         loop {
             for ((link, dialer), end) in wiring.outgoing.iter().zip(&mut dialers).zip(&mut senders) {
-                let made = dialer.poll(wiring.window(link));
+                let made = dialer.poll(wiring.window(link, true));
                 *end = end.take().or(made.with_context(|| format!("connecting to rank {}", link.peer))?);
             }
             for ((link, listener), end) in wiring.incoming.iter().zip(&mut listeners).zip(&mut receivers) {
-                let made = listener.poll(wiring.window(link));
+                let made = listener.poll(wiring.window(link, false));
                 *end = end.take().or(made.with_context(|| format!("accepting rank {}", link.peer))?);
             }
             let missing = rank_list(

@@ -26,7 +26,6 @@ use braid_testkit::process::Ranks;
 use crate::job::launcher::{self, DEFAULT_PORT, Placement, Seat};
 use crate::job::network::{self, Kind, Network};
 use crate::plugin::Choice;
-use plan::Shape;
 use rank::{Assignment, Benchmark, INTERFACE_VARIABLE, Stdin};
 pub use settings::Settings;
 pub use workload::Workload;
@@ -81,8 +80,7 @@ impl Setup {
         report::min_bandwidth()?;
         let unemulated = match placement {
             Placement::Local(ranks) => {
-                workload
-                    .ensure_room(Shape { rank: 0, ranks, channels: self.settings.channels.into() }, ranks)?;
+                workload.ensure_room(self.settings.shape(0, ranks), ranks)?;
                 "within one host"
             }
             Placement::Seated(_) => {

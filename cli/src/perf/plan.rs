@@ -22,7 +22,6 @@ const CHAINED: Window = Window { slots: STEPS, slot_bytes: STEP_BYTES };
 const MIN_CHANNEL_BYTES: usize = 32 << 10;
 /// `NCCL_P2P_NET_CHUNKSIZE`.
 const DIRECT_STEP_BYTES: usize = 128 << 10;
-const MAX_CHANNELS_PER_PEER: usize = 2;
 /// The sends batched on one channel share this many slots.
 const SHARED_STEPS: usize = 16;
 const MAX_BATCH: usize = 8;
@@ -97,6 +96,7 @@ pub struct Shape {
     pub rank: usize,
     pub ranks: usize,
     pub channels: usize,
+    pub channels_per_peer: usize,
 }
 
 fn pieces(whole: Range<usize>, bytes: usize) -> impl Iterator<Item = Range<usize>> {
@@ -124,18 +124,20 @@ impl Shape {
         (self.rank + 1) % self.ranks
     }
 
-    fn channels_per_peer(self) -> usize {
-        self.channels.min(MAX_CHANNELS_PER_PEER)
-    }
-
-    /// `peers` is how many ranks this one sends to directly.
-    pub fn window(self, route: Route, peers: usize) -> Window {
-        match route {
+    /// The window of a link, given all that run in its direction.
+    pub fn window(self, link: &Link, sends: bool, all: &[Link]) -> Window {
+        // NCCL takes the peers in rounds, and deals the rounds to the channels in turn.
+        let channel = |link: &Link| {
+            let (from, to) = if sends { (self.rank, link.peer) } else { (link.peer, self.rank) };
+            ((to + self.ranks - from) % self.ranks + link.channel) % self.channels
+        };
+        match link.route {
             Route::Sliced => SLICED,
             Route::Chained => CHAINED,
             Route::Direct => {
-                let batch = (peers * self.channels_per_peer()).div_ceil(self.channels).clamp(1, MAX_BATCH);
-                Window { slots: STEPS.min(SHARED_STEPS / batch), slot_bytes: DIRECT_STEP_BYTES }
+                let batch = all.iter().filter(|it| it.route == Route::Direct && channel(it) == channel(link));
+                let slots = STEPS.min(SHARED_STEPS / batch.count().clamp(1, MAX_BATCH));
+                Window { slots, slot_bytes: DIRECT_STEP_BYTES }
             }
         }
     }
@@ -272,7 +274,7 @@ impl Shape {
             bytes if bytes < STEPS * DIRECT_STEP_BYTES => DIRECT_STEP_BYTES / 2,
             _ => DIRECT_STEP_BYTES,
         };
-        let used = if whole.len() > DIRECT_STEP_BYTES { self.channels_per_peer() } else { 1 };
+        let used = if whole.len() > DIRECT_STEP_BYTES { self.channels_per_peer } else { 1 };
         let step = move |piece: Range<usize>| Step {
             bytes: piece.len(),
             receives: !sends,
@@ -280,7 +282,7 @@ impl Shape {
             sends,
             output: (!sends).then_some(piece.start),
         };
-        (0..self.channels_per_peer()).map(move |channel| {
+        (0..self.channels_per_peer).map(move |channel| {
             let link = Link { route: Route::Direct, channel, peer };
             let mut steps: Vec<_> =
                 pieces(share(&whole, used, channel, 0), message_bytes).map(step).collect();
@@ -352,7 +354,7 @@ impl Shape {
 mod tests {
     use super::*;
 
-    const SHAPE: Shape = Shape { rank: 1, ranks: 4, channels: 2 };
+    const SHAPE: Shape = Shape { rank: 1, ranks: 4, channels: 2, channels_per_peer: 2 };
 
     fn messages(lane: &Lane) -> Vec<usize> {
         lane.steps.iter().filter(|step| step.sends).map(|step| step.bytes).collect()

@@ -98,7 +98,7 @@ pub fn serve(assignment: Assignment) -> Result<ExitCode> {
 /// Returns whether the run passed.
 fn take_part(benchmark: &Benchmark, team: &Team, emulator: Option<Client>) -> Result<bool> {
     let Benchmark { workload, plugin, settings, .. } = benchmark;
-    let shape = Shape { rank: team.rank, ranks: team.ranks(), channels: settings.channels.into() };
+    let shape = settings.shape(team.rank, team.ranks());
     let hostname = &team.members[team.rank].hostname;
     workload.ensure_room(shape, team.members.iter().filter(|member| member.hostname == *hostname).count())?;
 

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::value_parser;
 use serde::{Deserialize, Serialize};
 
+use super::plan::Shape;
+
 /// NCCL's own limit.
 const MAX_CHANNELS: i64 = 64;
 
@@ -14,6 +16,9 @@ pub struct Settings {
     /// NCCL channels, each with connections of its own
     #[arg(long, global = true, default_value_t = 2, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_CHANNELS))]
     pub channels: u8,
+    /// How many of them send and receive use for each peer
+    #[arg(long, global = true, env = "NCCL_NCHANNELS_PER_NET_PEER", default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_CHANNELS))]
+    channels_per_peer: u8,
     /// Which of the transport's devices to use
     #[arg(long, global = true, default_value_t = 0, value_name = "INDEX")]
     pub(super) device: usize,
@@ -23,4 +28,11 @@ pub struct Settings {
     /// Give up on a rank that is absent or silent, or a transfer that stands still, for this long
     #[arg(short = 'T', long, global = true, default_value_t = 60, value_name = "SECONDS", value_parser = value_parser!(u64).range(2..=86_400))]
     pub(super) timeout: u64,
+}
+
+impl Settings {
+    pub(super) fn shape(&self, rank: usize, ranks: usize) -> Shape {
+        let channels_per_peer = self.channels_per_peer.min(self.channels).into();
+        Shape { rank, ranks, channels: self.channels.into(), channels_per_peer }
+    }
 }

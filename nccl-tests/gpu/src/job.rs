@@ -31,12 +31,12 @@ impl Launcher {
         Ok(Self { plugin, ranks, nccl_alias })
     }
 
-    pub fn run(&self, case: &Case) -> Result<()> {
+    pub fn run(&self, case: &Case) -> Result<String> {
         let folder = TempDir::with_prefix("braid-gpu-test-")?;
         self.run_in(case, folder.path()).with_context(|| format!("logs are in {:?}", folder.keep()))
     }
 
-    fn run_in(&self, case: &Case, folder: &Path) -> Result<()> {
+    fn run_in(&self, case: &Case, folder: &Path) -> Result<String> {
         let mut ranks = Ranks::default();
         for rank in 0..self.ranks {
             ranks.start(rank as usize, self.command(case, rank, folder)?)?;
@@ -72,6 +72,8 @@ impl Launcher {
             .env("LD_LIBRARY_PATH", library_path)
             .env("NCCL_HOSTID", format!("host{rank}"))
             .env("NCCL_SOCKET_IFNAME", "lo")
+            // Otherwise ranks of one NVLink domain would bypass the network, whatever their hosts.
+            .env("NCCL_MNNVL_ENABLE", "0")
             .env("NCCL_NET", "Braid")
             .env("NCCL_NET_PLUGIN", &self.plugin)
             .env("NCCL_DEBUG", "INFO")

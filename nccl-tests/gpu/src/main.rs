@@ -65,7 +65,7 @@ fn run_cases(arguments: &Arguments) -> Result<()> {
     let mut failed = 0;
     for case in &cases {
         match launcher.run(case) {
-            Ok(()) => println!("{case} ... ok"),
+            Ok(remark) => println!("{case} ... ok{remark}"),
             Err(error) => {
                 println!("{case} ... FAILED: {error:#}");
                 failed += 1;
