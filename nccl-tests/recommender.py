@@ -27,7 +27,7 @@ LEARNED, LAST_STEPS = 0.8, 5
 # Sharding changes the order of float32 sums, and training magnifies the difference.
 SHARDING_TOLERANCE = 1e-3
 
-ON_THIS_HOST = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+ON_THIS_HOST = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_MNNVL_ENABLE": "0"}
 # NCCL picks these from a transport's properties. Pinned, both transports add in the same order.
 REPEATABLE = {
     "NCCL_ALGO": "Ring",

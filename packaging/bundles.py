@@ -8,6 +8,7 @@ default plugin for the whole host.
 import dataclasses
 import io
 import json
+import os
 import shutil
 import stat
 import subprocess
@@ -22,6 +23,10 @@ from wheel.wheelfile import WheelFile
 ROOT = Path(__file__).resolve().parent.parent
 CRATE = "nccl-net-braid"
 LIBRARY = "libnccl-net-braid.so"
+# The name that AMD's RCCL looks for.
+RCCL_LIBRARY = "librccl-net-braid.so"
+# Debian's tools demand an address. This one is reserved, so a packager gives their own.
+MAINTAINER = os.environ.get("BRAID_MAINTAINER", "Braid contributors <maintainers@braid.invalid>")
 EXECUTABLE, READABLE = 0o755, 0o644
 
 
@@ -76,6 +81,7 @@ def place(source: Path, destination: Path, mode: int) -> None:
 def lay_out(build: Build, prefix: Path) -> None:
     place(build.command, prefix / "bin/braid", EXECUTABLE)
     place(build.library, prefix / "lib/braid" / LIBRARY, READABLE)
+    (prefix / "lib/braid" / RCCL_LIBRARY).symlink_to(LIBRARY)
     place(ROOT / "LICENSE", prefix / "share/doc" / CRATE / "copyright", READABLE)
 
 
@@ -105,7 +111,7 @@ def deb(project: Project, build: Build, arch: str, glibc: str, out: Path) -> Pat
         (tree / "DEBIAN").mkdir()
         (tree / "DEBIAN/control").write_text(
             f"Package: {CRATE}\nVersion: {project.version}\nArchitecture: {arch}\n"
-            f"Maintainer: Braid contributors\nSection: net\nPriority: optional\nInstalled-Size: {kib}\n"
+            f"Maintainer: {MAINTAINER}\nSection: net\nPriority: optional\nInstalled-Size: {kib}\n"
             f"Depends: libc6 (>= {glibc})\nDescription: {project.summary}\n"
             " Holds the plugin and the braid command. Start a job with `braid run -- COMMAND`.\n"
         )
@@ -125,6 +131,8 @@ def wheel(project: Project, build: Build, platforms: list[str], out: Path) -> Pa
     entries = [
         (f"{stem}.data/scripts/braid", build.command.read_bytes(), EXECUTABLE),
         (f"{stem}.data/data/lib/braid/{LIBRARY}", build.library.read_bytes(), READABLE),
+        # A wheel cannot hold a link.
+        (f"{stem}.data/data/lib/braid/{RCCL_LIBRARY}", build.library.read_bytes(), READABLE),
         (f"{stem}.dist-info/LICENSE", (ROOT / "LICENSE").read_bytes(), READABLE),
         (f"{stem}.dist-info/METADATA", project.python_metadata.encode(), READABLE),
         (f"{stem}.dist-info/WHEEL", header.encode(), READABLE),

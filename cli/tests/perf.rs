@@ -188,3 +188,19 @@ fn impossible_requests_are_refused_with_the_reason() {
         assert!(outcome.rows().is_empty(), "{words}");
     }
 }
+
+#[test]
+fn libnccl_is_found_in_the_active_virtualenv() {
+    let Some(libnccl) = libnccl() else { return };
+    let prefix = TempDir::new().unwrap();
+    let folder = prefix.path().join("lib/python3.12/site-packages/nvidia/nccl/lib");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::os::unix::fs::symlink(libnccl, folder.join("libnccl.so.2")).unwrap();
+    run(braid("perf all_reduce -e 4K -n 1 --plugin socket").env("VIRTUAL_ENV", prefix.path())).right_in(1);
+}
+
+#[test]
+fn a_braid_that_is_switched_off_is_said_to_be() {
+    run(braid("perf all_reduce").env("NCCL_BRAID_ENABLE", "0"))
+        .failed_with("switched off by NCCL_BRAID_ENABLE=0");
+}

@@ -182,3 +182,34 @@ fn the_command_takes_over_the_process() {
     assert_eq!(run(&mut installation.braid("run ./absent")).code, Some(127));
     assert_eq!(run(&mut installation.braid("run ./bin")).code, Some(126));
 }
+
+/// Puts a libnccl of this release in a Python environment, and returns the variable that activates it.
+fn virtualenv(home: &Installation, version: u32) -> (&'static str, String) {
+    let folder = PathBuf::from(home.path("venv/lib/python3.12/site-packages/nvidia/nccl/lib"));
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("a.c"), format!("int ncclGetVersion(int *to) {{ *to = {version}; return 0; }}"))
+        .unwrap();
+    run(command("cc", "-shared -fPIC -o libnccl.so.2 a.c").current_dir(folder)).passed();
+    ("VIRTUAL_ENV", home.path("venv"))
+}
+
+#[test]
+fn the_library_is_named_by_its_path_only_to_an_nccl_that_takes_one() {
+    let home = Installation::packaged();
+    let path = home.path("lib/braid/libnccl-net-braid.so");
+    for (version, name) in
+        [(2804, "braid"), (22005, "braid"), (22105, &path), (22703, "braid"), (22705, &path)]
+    {
+        let (variable, prefix) = virtualenv(&home, version);
+        assert_eq!(home.variables("", &[(variable, &prefix)])[1], name, "{version}");
+    }
+    for (release, name) in [("2.18", "braid"), ("v2.28.9-1", &path)] {
+        assert_eq!(home.variables(&format!("--nccl {release}"), &[])[1], name);
+    }
+}
+
+#[test]
+fn rccl_finds_a_built_library_under_its_own_name() {
+    let home = Installation::new("braid", Some("libnccl_net_braid.so"));
+    assert!(Path::new(&home.variables("", &[])[2]).join("librccl-net-braid.so").is_file());
+}

@@ -12,6 +12,8 @@ from variations import Environment
 
 HERE = Path(__file__).resolve().parent
 ABIS = range(6, 13)
+# This release takes only a name such as libx.so in NCCL_NET_PLUGIN.
+TAKES_NO_PATH = "2.27.3"
 WANTED_SYMBOL = re.compile(
     r" [tT] cuda[A-Z]\w*$| ncclNetSocket$"
     r"| (ncclInitEnv|ncclOpenNetPluginLib|getNcclNet_v[0-9]+|ncclDebugLog)\([^[]*\)$"
@@ -72,6 +74,8 @@ def prepare(abi: int, env: Environment) -> tuple[str, Environment]:
         loading = {"NCCL_NET": "Socket"}
         if plugin := env.get("REF_PLUGIN"):
             loading = {"NCCL_NET_PLUGIN": plugin, "NCCL_NET": transport_name(plugin)}
+            if env["REF_NCCL"] == TAKES_NO_PATH:
+                loading |= {"NCCL_NET_PLUGIN": Path(plugin).name, "LD_LIBRARY_PATH": str(Path(plugin).parent)}
         if ",profiler," in env["REF_JOB"]:
             loading["NCCL_PROFILER_PLUGIN"] = compiled("profiler.c", "-shared", "-fPIC")
         nvml = compiled("nvml.c", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1")

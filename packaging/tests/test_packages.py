@@ -56,6 +56,7 @@ def assert_all_reduces(*braid):
 
 
 def assert_finds_its_library(prefix):
+    assert (prefix / "lib/braid/librccl-net-braid.so").read_bytes() == (prefix / LIBRARY).read_bytes()
     assert str(prefix / "lib/braid") in run(prefix / "bin/braid", "env")
 
 
@@ -125,6 +126,7 @@ def test_deb(tmp_path):
     (tmp_path / "var/lib/dpkg/status").write_text(run("dpkg", "--status", "libc6"))
     dpkg = ["dpkg", f"--root={tmp_path}", "--log=/dev/null"]
     run(*dpkg, "--install", only("*_amd64.deb"))
+    assert re.fullmatch(r"[\w ]+ <\S+@\S+>\s*", run("dpkg-deb", "--field", only("*_amd64.deb"), "Maintainer"))
     assert_finds_its_library(tmp_path / "usr")
     assert_all_reduces(tmp_path / "usr/bin/braid")
     assert_nccl_loads(tmp_path / "usr" / LIBRARY)

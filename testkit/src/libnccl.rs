@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
+use libloading::os::unix::Library;
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSymbol, ReadCache};
 
@@ -40,24 +41,31 @@ pub fn last_warning() -> Option<String> {
     Some(unsafe { table::string(get(std::ptr::null_mut())) }).filter(|text| !text.is_empty())
 }
 
+/// NCCL's own number for its release, such as 22105.
+pub fn version(library: &Library) -> Result<c_int> {
+    let mut version = 0;
+    // SAFETY: this is the signature in NCCL's public header, and it writes one integer.
+    unsafe {
+        let get = library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(GET_VERSION);
+        get.context("--libnccl is not an NCCL library")?(&mut version);
+    }
+    Ok(version)
+}
+
 /// Returns the Socket table and its ABI, from `path` or else the loader's `libnccl.so.2`.
 pub fn socket(path: Option<&Path>) -> Result<(Table, u32)> {
     let library = library::open(path.unwrap_or(Path::new("libnccl.so.2")))
         .with_context(|| format!("NCCL's Socket transport needs libnccl: {ADVICE}"))?;
-    // SAFETY: these are the signatures in NCCL's public header.
-    let (get_version, get_last_error) = unsafe {
-        let get_version = library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(GET_VERSION);
-        (*get_version.context("--libnccl is not an NCCL library")?, library.get("ncclGetLastError"))
-    };
-    let mut version = 0;
-    // SAFETY: it writes one integer.
-    unsafe { get_version(&mut version) };
+    let version = version(library)?;
+    // SAFETY: the second has the signature in NCCL's public header, and of the first only the address is used.
+    let (get_version, get_last_error) =
+        unsafe { (*library.get::<*const c_void>(GET_VERSION)?, library.get("ncclGetLastError")) };
     let &(_, abi) =
         ABI_SINCE.iter().find(|(since, _)| version >= *since).context("this NCCL is older than 2.13")?;
     let get_last_error = *get_last_error?;
     GET_LAST_ERROR.get_or_init(|| get_last_error);
 
-    let file = file_of(get_version as *const c_void)?;
+    let file = file_of(get_version)?;
     let symbols = symbols(&file).with_context(|| format!("cannot read {file}"))?;
     ensure!(!symbols.contains_key(UNKNOWN_ABI), "{file} has a net ABI above 12: use NCCL 2.30 or older");
     let offset = |name| symbols.get(name).with_context(|| format!("{file} is stripped of {name}: {ADVICE}"));

@@ -8,6 +8,7 @@ use crate::launch::variables::Variables;
 use crate::launch::{NET, NET_PLUGIN, TRANSPORT, library};
 
 const DEFAULT_NAME: &str = "libnccl-net.so";
+const AMD_GPU_DRIVER: &str = "/dev/kfd";
 const USE_RUN: &str = "start the job with `braid run -- COMMAND`, or after `eval \"$(braid env)\"`";
 
 /// Returns a Braid library that loads, if there is one.
@@ -22,6 +23,7 @@ pub fn examine(given: Option<&Path>, variables: &Variables) -> (Option<PathBuf>,
         Ok(path) => match probe::identify(path.as_os_str()) {
             Ok(Identity { transport, oldest_abi, newest_abi, .. }) if transport == TRANSPORT => {
                 findings.push(Finding::ok(format!("{} loads, with ABI {oldest_abi} to {newest_abi}", path.display())));
+                findings.extend(Path::new(AMD_GPU_DRIVER).exists().then(|| for_rccl(&path)));
                 installed = Some(path);
             }
             Ok(other) => findings.push(Finding::fault(
@@ -50,6 +52,22 @@ pub fn examine(given: Option<&Path>, variables: &Variables) -> (Option<PathBuf>,
         ));
     }
     (installed.or(ambient), findings)
+}
+
+fn for_rccl(path: &Path) -> Finding {
+    let name = library::RCCL_NAME;
+    match library::has_rccl_name(path) {
+        true => {
+            Finding::note(format!("RCCL finds it as {name} under `braid run`; Braid is untested on AMD GPUs"))
+        }
+        false => Finding::warning(
+            format!(
+                "this host has an AMD GPU, and RCCL looks for {name}, which is not beside {}",
+                path.display()
+            ),
+            "install a package of this release, or make a link of that name",
+        ),
+    }
 }
 
 /// For each plugin that NCCL looks for, the names that it gives the loader in turn.
@@ -97,7 +115,7 @@ fn verdict(variables: &Variables, found: &[Identity], failures: &[String]) -> Fi
     let reason = match (found.iter().find(usable), wanted) {
         (Some(plugin), _) if plugin.transport == TRANSPORT => {
             let by_path = variables.get(NET_PLUGIN).is_some_and(|name| name.raw.contains(['/', '.']));
-            let which = if by_path { "NCCL 2.21 or later" } else { "NCCL" };
+            let which = if by_path { "NCCL 2.21 or later, except 2.27.3," } else { "NCCL" };
             return Finding::ok(format!("{which} will use {} in this environment", plugin.path.display()));
         }
         (Some(other), _) => format!("it will use {:?}, from {}", other.transport, other.path.display()),
@@ -118,5 +136,19 @@ fn verdict(variables: &Variables, found: &[Identity], failures: &[String]) -> Fi
         Finding::fault(format!("NCCL will not use Braid in this environment: {reason}"), USE_RUN)
     } else {
         Finding::note(format!("NCCL will use Braid here only under `braid run`: {reason}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rccl_needs_its_own_name_beside_an_installed_library() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let path = folder.path().join("libnccl-net-braid.so");
+        assert!(for_rccl(&path).remedy.is_some());
+        std::fs::write(folder.path().join(library::RCCL_NAME), "").unwrap();
+        assert!(for_rccl(&path).remedy.is_none());
     }
 }

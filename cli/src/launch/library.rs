@@ -10,13 +10,15 @@ use anyhow::{Context, Result, ensure};
 /// Before 2.21, `NCCL_NET_PLUGIN` takes only this part of [`INSTALLED_NAME`].
 pub const SUFFIX: &str = "braid";
 const INSTALLED_NAME: &str = "libnccl-net-braid.so";
+/// What AMD's RCCL makes of the suffix.
+pub const RCCL_NAME: &str = "librccl-net-braid.so";
 const BUILT_NAME: &str = "libnccl_net_braid.so";
 /// The loader splits `LD_LIBRARY_PATH` at the first two, and substitutes at the third.
 const SPECIAL_TO_LOADER: &[u8] = b":;$";
 
 /// The absolute path of the library that the user gave, or else of this installation's.
 pub fn find(given: Option<&Path>) -> Result<PathBuf> {
-    let within = |folder: &Path| [INSTALLED_NAME, BUILT_NAME].map(|name| folder.join(name));
+    let within = |folder: &Path| [INSTALLED_NAME, BUILT_NAME, RCCL_NAME].map(|name| folder.join(name));
     if let Some(given) = given {
         let path = std::path::absolute(given)?;
         path.metadata().with_context(|| format!("cannot use --plugin {}", given.display()))?;
@@ -41,7 +43,7 @@ pub fn find(given: Option<&Path>) -> Result<PathBuf> {
 }
 
 /// A folder fit for `LD_LIBRARY_PATH` in which the library has its installed name. If its own will
-/// not do, this is a folder of the user's cache that holds only a link.
+/// not do, this is a folder of the user's cache that holds only links.
 pub fn searchable_folder(library: &Path) -> Result<PathBuf> {
     let is_plain =
         |folder: &Path| !folder.as_os_str().as_bytes().iter().any(|byte| SPECIAL_TO_LOADER.contains(byte));
@@ -54,11 +56,17 @@ pub fn searchable_folder(library: &Path) -> Result<PathBuf> {
     library.hash(&mut hasher);
     let folder = cache.join(format!("braid/{:016x}", hasher.finish()));
     ensure!(is_plain(&folder), "{} cannot be put on LD_LIBRARY_PATH", folder.display());
-    let link = folder.join(INSTALLED_NAME);
-    let made = std::fs::create_dir_all(&folder).and_then(|()| symlink(library, &link));
-    // An earlier run, or another rank at this moment, may have made the same link.
-    if !link.read_link().is_ok_and(|target| target == library) {
-        made.with_context(|| format!("cannot make the link {}", link.display()))?;
+    for link in [INSTALLED_NAME, RCCL_NAME].map(|name| folder.join(name)) {
+        let made = std::fs::create_dir_all(&folder).and_then(|()| symlink(library, &link));
+        // An earlier run, or another rank at this moment, may have made the same link.
+        if !link.read_link().is_ok_and(|target| target == library) {
+            made.with_context(|| format!("cannot make the link {}", link.display()))?;
+        }
     }
     Ok(folder)
+}
+
+/// Whether RCCL finds the library in its [`searchable_folder`].
+pub fn has_rccl_name(library: &Path) -> bool {
+    !library.ends_with(INSTALLED_NAME) || library.with_file_name(RCCL_NAME).exists()
 }

@@ -1,5 +1,6 @@
 //! `braid run` and `braid env`: the variables that make NCCL use Braid.
 
+pub mod libnccl;
 pub mod library;
 pub mod variables;
 
@@ -29,9 +30,18 @@ pub struct Plugin {
 }
 
 #[derive(clap::Args)]
-pub struct RunArgs {
+struct Target {
     #[command(flatten)]
     plugin: Plugin,
+    /// The job's release of NCCL, which decides how the library is named to it [default: the one found here]
+    #[arg(long, value_name = "RELEASE", value_parser = libnccl::parse_release)]
+    nccl: Option<libnccl::Release>,
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    target: Target,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -40,7 +50,7 @@ pub struct RunArgs {
 #[derive(clap::Args)]
 pub struct EnvArgs {
     #[command(flatten)]
-    plugin: Plugin,
+    target: Target,
     /// Print unquoted NAME=VALUE lines, as an env file takes them
     #[arg(long)]
     plain: bool,
@@ -53,7 +63,7 @@ type Change = (&'static str, Option<OsString>);
 pub fn run(args: RunArgs) -> Result<ExitCode> {
     let program = &args.command[0];
     let mut command = Command::new(program);
-    for (name, value) in changes(args.plugin.path.as_deref())? {
+    for (name, value) in changes(&args.target)? {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
@@ -67,7 +77,7 @@ pub fn run(args: RunArgs) -> Result<ExitCode> {
 
 pub fn env(args: EnvArgs) -> Result<ExitCode> {
     let mut text = Vec::new();
-    for (name, value) in changes(args.plugin.path.as_deref())? {
+    for (name, value) in changes(&args.target)? {
         let name = name.as_bytes();
         text.extend(match (value, args.plain) {
             (Some(value), true) => [name, b"=", value.as_bytes(), b"\n"].concat(),
@@ -82,22 +92,29 @@ pub fn env(args: EnvArgs) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn changes(plugin: Option<&Path>) -> Result<Vec<Change>> {
+fn changes(target: &Target) -> Result<Vec<Change>> {
     let variables = Variables::read();
     if let Some(switch) = variables.off_switch() {
         eprintln!("braid: switched off by {switch}, so NCCL will choose another transport");
         // Left over from an earlier `braid env`, it would make NCCL fail.
         return Ok(variables.demands_braid().then_some((NET, None)).into_iter().collect());
     }
-    let library = library::find(plugin)?;
+    let library = library::find(target.plugin.path.as_deref())?;
+    let releases = target.nccl.map_or_else(libnccl::releases, |release| vec![release]);
+    // A path outlasts a script that replaces LD_LIBRARY_PATH. NCCL would split it at a comma.
+    let takes_path = !releases.is_empty()
+        && releases.into_iter().all(libnccl::takes_path)
+        && !library.as_os_str().as_bytes().contains(&b',');
     let mut changes = vec![(NET, Some(TRANSPORT.into()))];
     match library::searchable_folder(&library) {
         Ok(folder) => changes.extend([
-            (NET_PLUGIN, Some(library::SUFFIX.into())),
+            (NET_PLUGIN, Some(if takes_path { library.into() } else { library::SUFFIX.into() })),
             (LIBRARY_PATH, Some(put_first(&folder, std::env::var_os(LIBRARY_PATH).unwrap_or_default())?)),
         ]),
         Err(error) => {
-            eprintln!("braid: naming the library by its path, which needs NCCL 2.21 or later: {error:#}");
+            eprintln!(
+                "braid: naming the library by its path, which needs NCCL 2.21 or later, and not 2.27.3: {error:#}"
+            );
             changes.push((NET_PLUGIN, Some(library.into())));
         }
     }

@@ -22,7 +22,7 @@ pub struct Settings {
     /// Which of the transport's devices to use
     #[arg(long, global = true, default_value_t = 0, value_name = "INDEX")]
     pub(super) device: usize,
-    /// The libnccl to take NCCL's Socket transport from [default: the loader's libnccl.so.2]
+    /// The libnccl to take NCCL's Socket transport from [default: the Python environment's, or the loader's]
     #[arg(long, global = true, env = "BRAID_LIBNCCL", value_name = "FILE")]
     pub(super) libnccl: Option<PathBuf>,
     /// Give up on a rank that is absent or silent, or a transfer that stands still, for this long

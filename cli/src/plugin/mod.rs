@@ -11,11 +11,12 @@ mod pipe;
 use std::ffi::c_int;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use braid_ffi::{NET_HANDLE_BYTES, NET_SUCCESS, NET_UNSET, net_result};
 use braid_testkit::table::{Device, Init, Opaque, Table};
 use braid_testkit::{libnccl, library};
 
+use crate::launch::{TRANSPORT, libnccl::of_python, variables::Variables};
 pub use choice::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD, Source};
 use outcome::{check, object};
 pub use pipe::{Receiver, Sender, Window};
@@ -41,7 +42,7 @@ impl Net {
     pub fn load(source: &Source, abi: Option<u32>, libnccl: Option<&Path>) -> Result<Self> {
         let (table, abi) = match source {
             Source::Braid => (Table::V12(&nccl_net_braid::abi::ncclNetPlugin_v12.0), 12),
-            Source::Socket => libnccl::socket(libnccl)?,
+            Source::Socket => libnccl::socket(libnccl.map(Into::into).or_else(of_python).as_deref())?,
             Source::Library(path) => library::exported_table(path, abi)?,
         };
         let init = Init {
@@ -58,6 +59,11 @@ impl Net {
         for index in 0..count {
             // SAFETY: the index is below the count.
             check(unsafe { table.device(index) }.map(|device| net.devices.push(device)))?;
+        }
+        if let (true, Some(switch)) =
+            (net.devices.is_empty() && net.name() == TRANSPORT, Variables::read().off_switch())
+        {
+            bail!("Braid is switched off by {switch}");
         }
         ensure!(!net.devices.is_empty(), "{} found no interface: check NCCL_SOCKET_IFNAME", net.name());
         Ok(net)

@@ -1,179 +1,206 @@
-//! Braid's files under a root folder, and the steps that change them safely under running jobs.
+//! Braid's files under a root folder.
+//!
+//! ```text
+//! braid/releases/VERSION/     the command and the library of each release that was ever installed
+//! braid/braid                 a link into the current release
+//! braid/libnccl-net-braid.so  likewise
+//! ```
+//!
+//! Links are relative, since pods see the root under another path. The command takes the library beside
+//! its own real path, so a job under `braid run` stays with one release while the links change.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-const FILES: [&str; 2] = ["libnccl-net-braid.so", "braid"];
+use crate::default_plugin::DefaultPlugin;
+use crate::files::{self, Staged};
+
+/// The release that this image holds.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The only release whose installer puts files where the links are.
+const FLAT_VERSION: &str = "0.1.0";
+
+const LIBRARY: &str = "libnccl-net-braid.so";
+const FILES: [&str; 2] = [LIBRARY, "braid"];
+/// The name that AMD's RCCL looks for. It is a link beside each library.
+const RCCL_LINK: &str = "librccl-net-braid.so";
 /// Not lib64: ldconfig scans that, and would link the library's soname, making it every job's default.
 const FOLDER: &str = "braid";
-const LINK_FOLDER: &str = "lib64";
-const LINK_NAME: &str = "libnccl-net.so";
-/// Relative, since pods see the root under another path. A link with this text is known to be Braid's.
-const LINK_TEXT: &str = "../braid/libnccl-net-braid.so";
-/// Pods run as any user.
-const MODE: u32 = 0o755;
+const RELEASES: &str = "releases";
 
-#[derive(Clone, Copy, PartialEq)]
 pub enum Wanted {
     Absent,
-    Installed,
-    /// Installed, and loaded by jobs that name no plugin.
-    Default,
+    /// This image's release is there for jobs that pin it.
+    Beside,
+    /// That, and the links lead to `version`, which with `default` jobs also load unasked.
+    Current {
+        version: String,
+        default: bool,
+    },
 }
 
 pub struct Node {
     payload: PathBuf,
     root: PathBuf,
+    folder: PathBuf,
+    default: DefaultPlugin,
 }
 
 impl Node {
     pub fn new(payload: PathBuf, root: PathBuf) -> Result<Self> {
         ensure!(root.is_dir(), "{root:?} is not a folder; is the volume mounted?");
-        Ok(Self { payload, root })
+        Ok(Self { payload, folder: root.join(FOLDER), default: DefaultPlugin::under(&root), root })
     }
 
-    pub fn apply(&self, wanted: Wanted) -> Result<()> {
+    pub fn apply(&self, wanted: &Wanted) -> Result<()> {
         // Two pods can overlap on a node, and would share the staging names.
         let root = File::open(&self.root).with_context(|| format!("cannot open {:?}", self.root))?;
         root.lock().with_context(|| format!("cannot lock {:?}", self.root))?;
-        if wanted != Wanted::Default && self.is_default() {
-            remove(&self.link())?;
-        }
         match wanted {
-            Wanted::Absent => self.uninstall(),
-            Wanted::Installed => self.install(),
-            Wanted::Default => self.install().and_then(|()| self.become_default()),
+            Wanted::Absent => self.default.unset().and_then(|()| self.uninstall()),
+            Wanted::Beside => self.install(),
+            Wanted::Current { version, default: false } => {
+                self.default.unset()?;
+                self.install()?;
+                self.switch_to(version)
+            }
+            Wanted::Current { version, default: true } => {
+                self.install()?;
+                self.switch_to(version)?;
+                self.default.set(&self.folder.join(LIBRARY))
+            }
         }
     }
 
-    pub fn check(&self, wanted: Wanted) -> Result<()> {
-        for name in FILES {
-            let path = self.installed(name);
-            if wanted == Wanted::Absent {
-                ensure!(!path.exists(), "{path:?} is still there");
-            } else {
-                ensure!(self.is_current(name)?, "{path:?} is missing or is not this image's");
+    pub fn check(&self, wanted: &Wanted) -> Result<()> {
+        match wanted {
+            Wanted::Absent => {
+                for path in self.folders().iter().flat_map(|folder| names_in(folder)) {
+                    ensure!(path.symlink_metadata().is_err(), "{path:?} is still there");
+                }
+                self.default.check_unset()
             }
-        }
-        match (wanted == Wanted::Default, self.is_default()) {
-            (true, false) => bail!("{:?} is not a link to Braid", self.link()),
-            (false, true) => bail!("{:?} is still a link to Braid", self.link()),
-            _ => Ok(()),
+            Wanted::Beside => self.check_installed(),
+            Wanted::Current { version, default } => {
+                self.check_installed()?;
+                self.ensure_present(version)?;
+                for (text, path) in self.links_to(version) {
+                    ensure!(files::is_link(&text, &path), "{path:?} is not a link to {text:?}");
+                }
+                if *default {
+                    self.default.check_set(&self.folder.join(LIBRARY))
+                } else {
+                    self.default.check_unset()
+                }
+            }
         }
     }
 
     fn install(&self) -> Result<()> {
+        let release = self.create_release(VERSION)?;
+        // Every file is whole on disk before any is renamed, so a full disk leaves the node as it was.
+        let stage = |name| Staged::copy(&self.payload.join(name), &release.join(name), SystemTime::now());
+        let staged: Vec<_> = self.stale_files()?.into_iter().map(stage).collect::<Result<_>>()?;
+        staged.into_iter().try_for_each(Staged::replace)?;
+        files::link(Path::new(LIBRARY), &release.join(RCCL_LINK))
+    }
+
+    fn check_installed(&self) -> Result<()> {
+        let (release, stale) = (self.release(VERSION), self.stale_files()?);
+        ensure!(stale.is_empty(), "in {release:?}, {stale:?} are missing or are not this image's");
+        let link = release.join(RCCL_LINK);
+        ensure!(files::is_link(Path::new(LIBRARY), &link), "{link:?} is not a link to {LIBRARY:?}");
+        Ok(())
+    }
+
+    fn stale_files(&self) -> Result<Vec<&'static str>> {
         let mut stale = Vec::new();
         for name in FILES {
-            if !self.is_current(name)? {
+            if !files::is_copy(&self.payload.join(name), &self.release(VERSION).join(name))? {
                 stale.push(name);
             }
         }
-        if stale.is_empty() {
+        Ok(stale)
+    }
+
+    fn switch_to(&self, version: &str) -> Result<()> {
+        self.keep_flat_release()?;
+        self.ensure_present(version)?;
+        self.links_to(version).iter().try_for_each(|(text, path)| files::link(text, path))
+    }
+
+    fn links_to(&self, version: &str) -> [(PathBuf, PathBuf); 3] {
+        let [library, command] =
+            FILES.map(|name| (Path::new(RELEASES).join(version).join(name), self.folder.join(name)));
+        [library, command, (LIBRARY.into(), self.folder.join(RCCL_LINK))]
+    }
+
+    /// Gives release 0.1.0's files a folder before the links take their place.
+    fn keep_flat_release(&self) -> Result<()> {
+        if !FILES.iter().all(|name| self.folder.join(name).symlink_metadata().is_ok_and(|it| it.is_file())) {
             return Ok(());
         }
-        let folder = self.root.join(FOLDER);
-        create_folder(&folder)?;
-        // Every file is whole on disk before any is renamed, so a full disk leaves the old release as it was.
-        if let Err(error) = stale.iter().try_for_each(|name| self.stage(name)) {
-            for name in stale {
-                let _ = fs::remove_file(self.staged(name));
+        let release = self.create_release(FLAT_VERSION)?;
+        for name in FILES {
+            let (flat, kept) = (self.folder.join(name), release.join(name));
+            if !kept.exists() {
+                fs::hard_link(&flat, &kept).with_context(|| format!("cannot keep {flat:?} as {kept:?}"))?;
             }
-            return Err(error);
         }
-        for name in stale {
-            // A rename leaves running jobs the file that they mapped; writing in place would crash them.
-            let path = self.installed(name);
-            fs::rename(self.staged(name), &path).with_context(|| format!("cannot replace {path:?}"))?;
-            println!("installed {path:?}");
-        }
-        File::open(&folder).and_then(|f| f.sync_all()).with_context(|| format!("cannot sync {folder:?}"))
+        files::link(Path::new(LIBRARY), &release.join(RCCL_LINK))
     }
 
-    fn stage(&self, name: &str) -> Result<()> {
-        let path = self.staged(name);
-        remove(&path)?;
-        let write = || {
-            let mut file = File::create_new(&path)?;
-            io::copy(&mut File::open(self.payload.join(name))?, &mut file)?;
-            file.set_permissions(Permissions::from_mode(MODE))?;
-            file.sync_all()
-        };
-        write().with_context(|| format!("cannot write {path:?}"))
-    }
-
-    fn become_default(&self) -> Result<()> {
-        if self.is_default() {
-            return Ok(());
-        }
-        create_folder(&self.root.join(LINK_FOLDER))?;
-        let link = self.link();
-        // symlink never replaces a name, even one that appears at this moment.
-        match symlink(LINK_TEXT, &link) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => bail!(
-                "{link:?} is another plugin, and was left alone. Braid is installed beside it: \
-                 select it with NCCL_NET_PLUGIN, or remove the other plugin"
-            ),
-            outcome => outcome.with_context(|| format!("cannot link {link:?}"))?,
-        }
-        println!("linked {link:?}");
+    fn ensure_present(&self, version: &str) -> Result<()> {
+        let mut whole = self.versions();
+        whole.retain(|version| FILES.iter().all(|name| self.release(version).join(name).is_file()));
+        ensure!(
+            whole.iter().any(|it| it == version),
+            "release {version:?} is not on this node, which has {}",
+            whole.join(", ")
+        );
         Ok(())
     }
 
     fn uninstall(&self) -> Result<()> {
-        for name in FILES {
-            remove(&self.installed(name))?;
-            remove(&self.staged(name))?;
+        let folders = self.folders();
+        folders.iter().flat_map(|folder| names_in(folder)).try_for_each(|path| files::remove(&path))?;
+        for folder in folders.iter().rev() {
+            // A folder stays if it holds someone else's files or is a mount point.
+            let _ = fs::remove_dir(folder);
         }
-        // The folder stays if it holds someone else's files or is a mount point.
-        let _ = fs::remove_dir(self.root.join(FOLDER));
         Ok(())
     }
 
-    fn is_current(&self, name: &str) -> Result<bool> {
-        let source = self.payload.join(name);
-        let wanted = fs::read(&source).with_context(|| format!("cannot read {source:?}"))?;
-        let path = self.installed(name);
-        let looks_right = fs::symlink_metadata(&path).is_ok_and(|found| {
-            found.len() == wanted.len() as u64 && found.permissions().mode() & 0o777 == MODE
-        });
-        Ok(looks_right && fs::read(&path).is_ok_and(|found| found == wanted))
+    /// Each comes before those within it.
+    fn folders(&self) -> Vec<PathBuf> {
+        let releases = self.versions().into_iter().map(|version| self.release(&version));
+        [self.folder.clone(), self.folder.join(RELEASES)].into_iter().chain(releases).collect()
     }
 
-    fn is_default(&self) -> bool {
-        fs::read_link(self.link()).is_ok_and(|text| text == Path::new(LINK_TEXT))
+    fn versions(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.folder.join(RELEASES)).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let mut versions: Vec<_> = folders.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        versions.sort();
+        versions
     }
 
-    fn installed(&self, name: &str) -> PathBuf {
-        self.root.join(FOLDER).join(name)
+    fn create_release(&self, version: &str) -> Result<PathBuf> {
+        let release = self.release(version);
+        for folder in [&self.folder, &self.folder.join(RELEASES), &release] {
+            files::create_folder(folder)?;
+        }
+        Ok(release)
     }
 
-    fn staged(&self, name: &str) -> PathBuf {
-        self.installed(&format!(".{name}.new"))
-    }
-
-    fn link(&self) -> PathBuf {
-        self.root.join(LINK_FOLDER).join(LINK_NAME)
+    fn release(&self, version: &str) -> PathBuf {
+        self.folder.join(RELEASES).join(version)
     }
 }
 
-fn create_folder(path: &Path) -> Result<()> {
-    match fs::create_dir(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(MODE))),
-    }
-    .with_context(|| format!("cannot create {path:?}"))
-}
-
-fn remove(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        outcome => outcome.with_context(|| format!("cannot remove {path:?}"))?,
-    }
-    println!("removed {path:?}");
-    Ok(())
+fn names_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    FILES.into_iter().chain([RCCL_LINK]).map(|name| folder.join(name))
 }
