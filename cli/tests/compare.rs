@@ -125,6 +125,70 @@ fn logs_that_do_not_compare_are_refused_with_the_reason() {
     run(&mut braid("compare --svg /nonexistent/a.svg")).failed_with("cannot write /nonexistent/a.svg");
 }
 
+/// A made-up run, in which 1 MiB takes `time` microseconds.
+fn made_up(test: &str, ranks: usize, hosts: usize, time: f64, bus_factor: f64) -> String {
+    let devices = (0..ranks).map(|it| format!("#  Rank {it} Group 0 Pid 1 on h{} device 0\n", it % hosts));
+    let (devices, rate) = (devices.collect::<String>(), 1048.576 / time);
+    format!(
+        "# Collective test starting: {test}\n{devices}# size time algbw\n\
+         1048576 262144 float sum -1 {time:.1} {rate:.2} {:.2} 0\n# Out of bounds values : 0 OK\n",
+        rate * bus_factor
+    )
+}
+
+#[test]
+fn only_like_is_compared_with_like() {
+    let against =
+        |ours: &str, theirs: &str| compare(&[("braid", ours.as_bytes()), ("socket", theirs.as_bytes())]);
+    let all_reduce =
+        |ranks, hosts, time| made_up("all_reduce_perf", ranks, hosts, time, 2.0 - 2.0 / ranks as f64);
+    let sweep = all_reduce(2, 2, 100.0) + &all_reduce(4, 4, 200.0) + &all_reduce(16, 16, 800.0);
+    let outcome = against(&sweep, &all_reduce(16, 16, 800.0)).passed();
+    assert!(ratios(&outcome) == ["1.00x"] && outcome.err.contains("nothing to compare"), "{outcome:#?}");
+
+    let four = all_reduce(4, 4, 200.0);
+    against(&four, &all_reduce(4, 1, 20.0)).failed_with("4 ranks, 1 host");
+    against(&four, &made_up("", 4, 4, 400.0, 0.75)).failed_with("unnamed test with busbw at 0.75");
+    let outcome = against(&four, &made_up("", 4, 4, 400.0, 1.5)).passed();
+    assert!(ratios(&outcome) == ["2.00x"] && outcome.err.contains("put with all_reduce"), "{outcome:#?}");
+    against(&four, &four.replace(" time ", " cputime ")).failed_with("without -C 1");
+    let outcome = against(&four, &format!("h0:1:1 [0] NCCL INFO Using network Braid\n{four}")).passed();
+    assert!(outcome.err.contains("socket is no baseline"), "{outcome:#?}");
+}
+
+#[test]
+fn json_and_gzip_read_as_the_table_does() {
+    let table = made_up("all_reduce_perf", 2, 2, 200.0, 1.0);
+    let json = r#"{"args": ["./build/all_reduce_perf"], "out_of_bounds": {"count": 0},
+        "config": {"devices": [{"hostname": "a"}, {"hostname": "b"}]},
+        "results": [{"size": 1048576, "type": "float", "redop": "sum", "root": "    -1",
+                     "out_of_place": {"time": 600.0, "bus_bw": 1.75, "nwrong": 0.0}}]}"#;
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+    std::io::Write::write_all(&mut packed, table.as_bytes()).unwrap();
+    let packed = packed.finish().unwrap();
+    let against = |json: &str| compare(&[("braid", &packed), ("socket", json.as_bytes())]);
+    assert_eq!(ratios(&against(json).passed()), ["3.00x"]);
+    against(&json.replace(r#""time""#, r#""cpu_time""#)).failed_with("without -C 1");
+    against(&json[..100]).failed_with("cut short");
+    compare(&[("a", &packed[..30])]).failed_with("as gzip");
+}
+
+#[test]
+fn braids_own_outputs_are_logs() {
+    for benchmark in ["dlrm --scale 256 -n 2", "reduce -e 4K -n 2"] {
+        let perf = run(&mut braid(&format!("perf {benchmark} -J -"))).passed();
+        let outcome = compare(&[("table", perf.err.as_bytes()), ("json", perf.out.as_bytes())]).passed();
+        let ratio: f64 = ratios(&outcome)[0].trim_end_matches('x').parse().unwrap();
+        assert!((ratio - 1.0).abs() <= 0.01 && outcome.err.is_empty(), "{outcome:#?}");
+
+        let plugins = "--plugin braid --plugin braid,NCCL_BRAID_MAX_FLOWS=1";
+        let live = run(&mut braid(&format!("compare {benchmark} --runs 2 {plugins} -J -"))).passed();
+        let again = compare(&[("old", live.out.as_bytes())]).passed();
+        assert!(again.rows().len() == 2 && live.err.contains(&ratios(&again)[0]), "{live:#?} {again:#?}");
+        assert_eq!(ratios(&compare(&[("braid", live.out.as_bytes()), ("b", perf.out.as_bytes())])).len(), 1);
+    }
+}
+
 #[test]
 fn the_table_of_braid_perf_is_a_log() {
     let log = run(&mut braid("perf broadcast -b 8 -e 1M -f 64 -n 2 -r all")).right_in(6).out;

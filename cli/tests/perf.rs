@@ -204,3 +204,44 @@ fn a_braid_that_is_switched_off_is_said_to_be() {
     run(braid("perf all_reduce").env("NCCL_BRAID_ENABLE", "0"))
         .failed_with("switched off by NCCL_BRAID_ENABLE=0");
 }
+
+#[test]
+fn a_pasted_command_line_of_nccl_tests_runs() {
+    let flags = "-z 1 -a 3 -m 2 -G 1 -N 2 -p 0 -R 1 -x 0 -C 0 -u 0 -I 0 -S 1 -D 0 -M 1";
+    let outcome = run(&mut braid(&format!("perf all_reduce_perf -b 8 -e 16 -f 2 -g 1 {flags}"))).passed();
+    assert_eq!(
+        outcome.rows().iter().map(|row| (row[0], row.len())).collect::<Vec<_>>(),
+        [("8", 14), ("16", 14)].repeat(2)
+    );
+    assert!(outcome.out.contains("agg iters: 2"));
+    assert_eq!(outcome.err, "braid: ignoring -p -G -C -R -x -D -M -u -I, which only concern a GPU\n");
+    run(&mut braid("perf all_reduce -g 8")).failed_with("use --ranks 8");
+}
+
+#[test]
+fn a_lack_of_memory_is_said_to_be_one() {
+    // The second limit leaves room for the buffers, but not for the program beside them.
+    for kib in [500_000, 545_000] {
+        let script = format!(r#"ulimit -v {kib}; exec "$0" perf all_reduce -b 256M -e 256M -n 1 -w 0"#);
+        run(common::command("sh", "-c").args([&script, common::BRAID])).failed_with("out of memory");
+    }
+}
+
+#[test]
+fn a_model_comes_from_a_file() {
+    let folder = TempDir::new().unwrap();
+    let with = |text: &str| {
+        std::fs::write(folder.path().join("my ads.json"), text).unwrap();
+        run(braid("perf dlrm -n 2 -J - --model").arg("my ads.json").current_dir(&folder))
+    };
+    let model = r#"{"batch": 512, "dense_weights": 1000, "tables": [
+        {"rows": 1000000, "dimension": 8, "indices": 20}, {"rows": 10, "dimension": 64, "count": 3}]}"#;
+    let document: Value = serde_json::from_str(&with(&format!("\u{feff}{model}")).passed().out).unwrap();
+    let training = &document["training"];
+    // One rank has the large table, and the other all the wide ones.
+    let sent = [2, 3].map(|phase| training["phases"][phase]["most_bytes_sent"].as_u64().unwrap());
+    assert_eq!((training["preset"].as_str(), sent), (Some("my_ads"), [256 * 20 * 4, 256 * 3 * 64 * 4]));
+    with(&model.replace("indices", "indeces")).failed_with("unknown field `indeces`");
+    with(&model.replace("512", "0")).failed_with("batch must be 1 to");
+    with(&model.replace("512", "60000000").replace("64", "6400")).failed_with("raise --scale");
+}

@@ -10,6 +10,8 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
+use super::run::{NO_TIME, ROUNDING, Row, Run};
+
 macro_rules! patterns {
     ($($(#[$doc:meta])* $name:ident = $pattern:expr;)+) => {
         $($(#[$doc])* static $name: LazyLock<Regex> = LazyLock::new(|| Regex::new($pattern).expect("it is valid"));)+
@@ -30,33 +32,15 @@ patterns! {
     NETWORK = r"NCCL INFO Using network (\S+)";
     /// The heading of releases before 2019, which give times in milliseconds.
     OLDEST_HEADING = r"\bbytes\s+N\s+type\b";
+    /// The first line of `braid perf`, with its transport and its network.
+    BRAID_PERF = r"# braid \S+, no GPU: (\S+) .*, [0-9]+ channels, (.*\S)";
+    MODEL = r"# preset (\S+) scale \S+ batch ([0-9]+)";
+    STEP = r"\bstep\s+[0-9]+\s+([0-9]+\.[0-9])\s+([0-9]+\.[0-9])";
     FOOTER = r"Out of bounds values\s*:\s*([0-9]+)";
 }
 
-/// Bandwidths are printed to a hundredth.
-const ROUNDING: f64 = 0.011;
 /// Old releases left a rank's own share, up to half, out of all_gather's and reduce_scatter's algbw.
 const ALGBW_TOLERANCE: f64 = 0.55;
-
-#[derive(Debug, PartialEq)]
-pub struct Row {
-    pub test: Option<String>,
-    pub size: usize,
-    pub data_type: String,
-    pub op: Option<String>,
-    pub root: Option<u32>,
-    pub time_us: f64,
-    pub bus_bw: f64,
-}
-
-#[derive(Debug, Default)]
-pub struct Log {
-    pub rows: Vec<Row>,
-    pub ranks: Option<usize>,
-    /// The transports that NCCL said it used.
-    pub networks: BTreeSet<String>,
-    pub finished: bool,
-}
 
 /// A row whose results may be still to come.
 struct OpenRow {
@@ -67,72 +51,101 @@ struct OpenRow {
 
 #[derive(Default)]
 struct Reader {
-    log: Log,
+    earlier: Vec<Run>,
+    run: Run,
+    /// Those of this run, and all that have been seen.
+    run_hosts: BTreeSet<String>,
     hosts: BTreeSet<String>,
-    test: Option<String>,
+    batch: Option<String>,
     in_milliseconds: bool,
     open: Option<OpenRow>,
 }
 
-pub fn parse(text: &str) -> Result<Log> {
+pub fn parse(text: &str) -> Result<Vec<Run>> {
     let mut reader = Reader::default();
     for (index, line) in text.lines().enumerate() {
         for piece in COLOUR.replace_all(line, "").split('\r') {
             reader.read(index + 1, piece)?;
         }
     }
-    // The last row may have been cut short by a hang or a time limit.
-    if reader.open.take().is_some_and(|open| open.halves == 0) {
-        reader.log.finished = false;
-    }
+    reader.heading();
     ensure!(
-        !reader.log.rows.is_empty(),
+        !reader.earlier.is_empty(),
         "it holds no result row of nccl-tests (size, count, type ... time, algbw, busbw)"
     );
-    Ok(reader.log)
+    Ok(reader.earlier)
 }
 
 impl Reader {
+    /// The run that a line of a heading belongs to: after any rows, a new one.
+    fn heading(&mut self) -> &mut Run {
+        // A run may have broken off in mid-row.
+        self.open = None;
+        if !self.run.rows.is_empty() {
+            self.earlier.push(std::mem::take(&mut self.run));
+            (self.run_hosts, self.batch) = Default::default();
+        }
+        &mut self.run
+    }
+
     fn read(&mut self, number: usize, line: &str) -> Result<()> {
         if let Some(found) = NETWORK.captures(line) {
-            self.log.networks.insert(found[1].into());
+            let run = if self.run.finished { self.heading() } else { &mut self.run };
+            run.networks.insert(found[1].into());
         }
         let line = self.without_nccl_line(line);
         if let Some(found) = ROW_START.captures(line) {
             self.close_row()?;
             let Ok(size) = found[1].parse() else { bail!("line {number}: {} is not a size", &found[1]) };
             let op = found.get(3).map(|op| op.as_str().to_owned());
-            let row = Row {
-                test: self.test.clone(),
-                size,
-                data_type: found[2].into(),
-                op,
-                root: None,
-                time_us: 0.0,
-                bus_bw: 0.0,
-            };
+            let row = Row { size: Some(size), data_type: found[2].into(), op, ..Row::default() };
+            if self.run.finished {
+                self.heading();
+            }
             self.open = Some(OpenRow { line: number, row, halves: 0 });
-            self.log.finished = false;
-            self.read_results(number, &line[found.get_match().end()..], true)
+            self.read_results(number, &line[found.get_match().end()..], true)?;
         } else if let Some(found) = FOOTER.captures(line) {
             ensure!(&found[1] == "0", "line {number}: the run had {} wrong results", &found[1]);
-            self.log.finished = true;
-            self.close_row()
-        } else if let Some(found) = RANK.captures(line) {
-            self.log.ranks = self.log.ranks.max(found[1].parse::<u32>().ok().map(|rank| rank as usize + 1));
-            self.hosts.insert(found[2].into());
-            Ok(())
-        } else if let Some(found) = TEST_NAME.captures(line) {
-            self.test = Some(found[1].into());
-            Ok(())
-        } else if line.contains("algbw") {
-            self.in_milliseconds = OLDEST_HEADING.is_match(line);
-            // A run that broke off in mid-row may be followed by another.
-            self.open = None;
-            Ok(())
-        } else {
-            self.read_results(number, line, false)
+            self.run.finished = !self.run.rows.is_empty();
+            self.close_row()?;
+        } else if let Some((found, batch)) =
+            self.batch.as_ref().and_then(|it| Some((STEP.captures(line)?, it)))
+        {
+            self.run.rows.push(Row::of_step(batch, found[1].parse()?, Some(found[2].parse()?)));
+        } else if !self.read_heading(number, line)? {
+            self.read_results(number, line, false)?;
         }
+        Ok(())
+    }
+
+    /// Returns whether the line is part of one.
+    fn read_heading(&mut self, number: usize, line: &str) -> Result<bool> {
+        if let Some(found) = RANK.captures(line) {
+            let rank: u32 = found[1].parse().unwrap_or(0);
+            // Rank 0 comes first, so it also ends a run that failed before its first row.
+            let earlier_ranks = self.heading().ranks.filter(|_| rank > 0);
+            self.run_hosts.retain(|_| rank > 0);
+            self.run_hosts.insert(found[2].into());
+            self.hosts.insert(found[2].into());
+            self.run.ranks = earlier_ranks.max(Some(rank as usize + 1));
+            self.run.hosts = Some(self.run_hosts.len());
+        } else if let Some(found) = TEST_NAME.captures(line) {
+            let run = if line.contains("concluded") { &mut self.run } else { self.heading() };
+            run.test = Some(found[1].into());
+        } else if let Some(found) = BRAID_PERF.captures(line) {
+            self.heading().networks = [found[1].into()].into();
+            self.run.setting = Some(found[2].replace(char::is_control, " "));
+        } else if let Some(found) = MODEL.captures(line) {
+            self.heading().test = Some(found[1].replace(char::is_control, " "));
+            self.batch = Some(found[2].into());
+        } else if line.contains("algbw") {
+            ensure!(!line.contains("cputime"), "line {number}: {NO_TIME}");
+            self.in_milliseconds = OLDEST_HEADING.is_match(line);
+            self.heading();
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
     }
 
     /// Cuts off a line of NCCL's. Its host name touches whatever came before, and may begin with digits.
@@ -163,10 +176,9 @@ impl Reader {
     fn read_results(&mut self, number: usize, text: &str, starts_row: bool) -> Result<()> {
         let Some(open) = &mut self.open else { return Ok(()) };
         let words: Vec<_> = text.split_whitespace().collect();
-        let mut at = 0;
+        let (mut at, size) = (0, open.row.size.unwrap_or(0));
         while open.halves < 2 && at < words.len() {
-            let Some((time_us, bus_bw, errors)) = results(&words[at..], open.row.size, self.in_milliseconds)
-            else {
+            let Some((time_us, bus_bw, errors)) = results(&words[at..], size, self.in_milliseconds) else {
                 if starts_row && at == 0 {
                     open.row.root = words[0].parse().ok();
                 }
@@ -175,10 +187,9 @@ impl Reader {
             };
             // Older releases print the largest rounding error here, which is far below 1.
             ensure!(errors < 1.0, "line {number}: the run had {errors} wrong results");
-            if open.halves == 0 && open.row.size > 0 {
-                let Row { test, data_type, op, .. } = &open.row;
-                let (test, data_type, op) = (test.clone(), data_type.clone(), op.clone());
-                self.log.rows.push(Row { test, data_type, op, time_us, bus_bw, ..open.row });
+            if open.halves == 0 && size > 0 {
+                (open.row.sample.time_us, open.row.sample.speed) = (time_us, bus_bw);
+                self.run.rows.push(open.row.clone());
             }
             (open.halves, at) = (open.halves + 1, at + 4);
         }
@@ -205,9 +216,9 @@ mod tests {
     use super::*;
 
     fn only_row(text: &str) -> (usize, f64, f64) {
-        let log = parse(text).unwrap_or_else(|error| panic!("{error}: {text}"));
-        assert_eq!(log.rows.len(), 1, "{text}");
-        (log.rows[0].size, log.rows[0].time_us, log.rows[0].bus_bw)
+        let runs = parse(text).unwrap_or_else(|error| panic!("{error}: {text}"));
+        let [Row { size: Some(size), sample, .. }] = runs[0].rows[..] else { panic!("{runs:?}: {text}") };
+        (size, sample.time_us, sample.speed)
     }
 
     #[test]
@@ -244,7 +255,7 @@ mod tests {
             0: 500.0 2.10 3.15 03fa9:7:9 [0] NCCL INFO Using network Socket\n\
             0: 510.0 2.06 3.08 0\n";
         assert_eq!(only_row(text), (1 << 20, 500.0, 3.15));
-        let log = parse(text).unwrap();
+        let log = parse(text).unwrap().remove(0);
         assert_eq!((log.rows[0].root, log.networks), (Some(1), ["Socket".to_owned()].into()));
     }
 

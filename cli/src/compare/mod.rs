@@ -1,18 +1,21 @@
 //! `braid compare`: several transports side by side, as a table of ratios and a chart.
 
 mod chart;
+mod json;
 pub mod live;
 mod log;
 pub mod results;
+mod run;
 mod saved;
 
-use std::io::Write;
+use std::io::{Write, stderr, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::perf::Workload;
+use crate::perf::report::is_stdout;
 use crate::plugin::Choice;
 use results::Results;
 
@@ -28,7 +31,7 @@ const DEFAULT_WORKLOAD: &str = "all_reduce -b 64K -e 16M -f 4 -n 5 -w 2";
 pub struct Args {
     #[command(subcommand)]
     workload: Option<Workload>,
-    /// Read a saved log of nccl-tests and run nothing; repeat a NAME for repeated runs
+    /// Read a saved log or JSON file, of nccl-tests or of braid, and run nothing; repeat a NAME for repeated runs
     #[arg(long, value_name = "NAME=FILE", conflicts_with_all = ["plugin", "net", "runs", "ranks", "rank"])]
     log: Vec<saved::NamedLog>,
     /// A transport to run, as in `braid perf`; give it once for each
@@ -45,7 +48,7 @@ pub struct Outputs {
     /// Draw a chart in this file
     #[arg(long, global = true, value_name = "FILE")]
     svg: Option<PathBuf>,
-    /// Write every figure and every run to this file, as JSON
+    /// Write every figure and every run to this file as JSON, or with - to standard output
     #[arg(short = 'J', long, global = true, value_name = "FILE")]
     json: Option<PathBuf>,
 }
@@ -82,7 +85,7 @@ pub fn measure(
 impl Outputs {
     /// Finds a bad path before the runs rather than after them, and leaves no trace.
     fn ensure_writable(&self) -> Result<()> {
-        for path in self.svg.iter().chain(&self.json) {
+        for path in self.svg.iter().chain(self.json.iter().filter(|path| !is_stdout(path))) {
             let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
             let probe = if path.exists() {
                 std::fs::File::options().append(true).open(path)
@@ -98,12 +101,15 @@ impl Outputs {
         let write = |path: &Path, text: String| {
             std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
         };
-        std::io::stdout().write_all(results.tables().as_bytes())?;
+        let takes_stdout = self.json.as_deref().is_some_and(is_stdout);
+        let mut tables: Box<dyn Write> = if takes_stdout { Box::new(stderr()) } else { Box::new(stdout()) };
+        tables.write_all(results.tables().as_bytes())?;
         if let Some(path) = &self.svg {
             write(path, chart::draw(results)?)?;
         }
         if let Some(path) = &self.json {
-            write(path, serde_json::to_string_pretty(&results.all_lines())? + "\n")?;
+            let text = serde_json::to_string_pretty(&results.all_lines())? + "\n";
+            if takes_stdout { stdout().write_all(text.as_bytes())? } else { write(path, text)? }
         }
         Ok(())
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use braid_testkit::network::Counts;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::size;
 
 /// One run's result at one size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     /// Out of place for a collective; the median step for training.
     pub time_us: f64,

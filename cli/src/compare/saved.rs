@@ -1,4 +1,4 @@
-//! A comparison from saved logs of nccl-tests.
+//! A comparison from saved runs, of like with like.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -6,14 +6,17 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use flate2::read::MultiGzDecoder;
 
-use super::log::{self, Log, Row};
-use super::results::{Results, Sample};
+use super::results::Results;
+use super::run::{Row, Run};
+use super::{json, log};
 use crate::size;
 
 /// Room for the INFO lines of thousands of ranks.
 const MAX_LOG_BYTES: usize = 256 << 20;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 #[derive(Clone)]
 pub struct NamedLog {
@@ -36,75 +39,150 @@ impl FromStr for NamedLog {
     }
 }
 
-fn read(path: &Path) -> Result<Log> {
+/// A run, with the name that it is compared under and its file.
+struct Entry {
+    name: String,
+    file: String,
+    run: Run,
+}
+
+fn read_bounded(source: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_LOG_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    source.take(MAX_LOG_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     let limit = size::rounded(MAX_LOG_BYTES);
     ensure!(bytes.len() <= MAX_LOG_BYTES, "it is larger than {limit}: leave out the NCCL INFO lines");
-    log::parse(&encoding_rs::UTF_8.decode(&bytes).0)
+    Ok(bytes)
 }
 
-fn warn_of_doubts(named: &NamedLog, log: &Log) {
-    let path = named.path.display();
-    if !log.finished {
-        eprintln!("braid: warning: {path} ends before nccl-tests' footer; its complete rows are used");
+fn read(named: &NamedLog) -> Result<Vec<Entry>> {
+    let mut bytes = read_bounded(File::open(&named.path)?)?;
+    if bytes.starts_with(&GZIP_MAGIC) {
+        bytes = read_bounded(MultiGzDecoder::new(&bytes[..])).context("as gzip")?;
     }
-    let other = log.networks.iter().find(|network| !network.eq_ignore_ascii_case("braid"));
-    if let Some(network) = other.filter(|_| named.name.to_lowercase().starts_with("braid")) {
-        eprintln!("braid: warning: in {path}, NCCL used the network {}, not Braid", network.escape_debug());
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    // A launcher's prefix may begin with a bracket too.
+    let is_json = text.trim_start_matches(|it: char| it.is_whitespace() || it == '[').starts_with('{');
+    let mut runs = if is_json { json::parse(&text)? } else { log::parse(&text)? };
+    // Of a comparison, the transport of that name is taken, or else all under their own.
+    let is_named = |run: &Run| run.transport.as_ref() == Some(&named.name);
+    if runs.iter().any(is_named) {
+        runs.retain(is_named);
     }
+    let entry = |run: Run| {
+        let own = run.transport.as_ref().filter(|_| !is_named(&run));
+        let name = own.map_or(named.name.clone(), |own| format!("{own}@{}", named.name));
+        Entry { name, file: named.path.display().to_string(), run }
+    };
+    Ok(runs.into_iter().map(entry).collect())
 }
 
-/// The value that all rows agree on, among those that state one. Older releases state less.
+/// The value that all agree on, among those that state one.
 fn consensus<T: Ord>(values: impl Iterator<Item = Option<T>>) -> Option<T> {
     let mut stated: BTreeSet<_> = values.flatten().collect();
     stated.pop_first().filter(|_| stated.is_empty())
 }
 
+fn doubts(Entry { name, file, run }: &Entry, all: &[Entry]) -> Vec<String> {
+    let says = |name: &str, word| name.to_lowercase().contains(word);
+    let is_baseline = !says(name, "braid")
+        && (says(name, "socket") || says(name, "base") || all.iter().any(|it| says(&it.name, "braid")));
+    let mut doubts = Vec::new();
+    doubts.extend(
+        (!run.finished).then(|| format!("{file} ends before nccl-tests' footer; its complete rows are used")),
+    );
+    for network in run.networks.iter().map(|network| network.escape_debug().to_string()) {
+        if name.to_lowercase().starts_with("braid") && !says(&network, "braid") {
+            doubts.push(format!("in {file}, NCCL used the network {network}, not Braid"));
+        } else if is_baseline && says(&network, "braid") {
+            doubts.push(format!("in {file}, NCCL used the network Braid, so {name} is no baseline"));
+        }
+    }
+    if run.ranks.is_none() {
+        doubts.push(format!("{file} does not list its ranks, so it may be of another job than the rest"));
+    } else if run.hosts == Some(1) && run.setting.is_none() {
+        doubts.push(format!("in {file} all ranks share a host, where NCCL needs no network"));
+    }
+    if run.setting.is_none() && all.iter().any(|other| other.run.setting.is_some()) {
+        doubts.push(format!("{file} is of nccl-tests, and others are of `braid perf`, which has no GPU"));
+    }
+    doubts
+}
+
+/// A run that does not name its test takes the name of those that it resembles.
+fn name_tests(entries: &mut [Entry], warnings: &mut BTreeSet<String>) {
+    for at in 0..entries.len() {
+        let Entry { file, run, .. } = &entries[at];
+        if run.test.is_none() {
+            let alike = entries.iter().filter(|other| other.run.resembles(run));
+            let factor = run.bus_factor().map_or(0.0, |range| range.start().midpoint(*range.end()));
+            let test = consensus(alike.map(|other| other.run.test.clone()))
+                .unwrap_or(format!("unnamed test with busbw at {factor:.2} of algbw:"));
+            let taken = if test.ends_with(':') { "others like it" } else { &test };
+            warnings
+                .insert(format!("{file} does not name its test; by its bandwidths it is put with {taken}"));
+            entries[at].run.test = Some(test);
+        }
+    }
+}
+
 pub fn compare(named_logs: &[NamedLog]) -> Result<Results> {
-    let (mut names, mut logs) = (Vec::new(), Vec::new());
+    let mut entries = Vec::new();
     for named in named_logs {
-        let log = read(&named.path).with_context(|| format!("cannot use {}", named.path.display()))?;
-        warn_of_doubts(named, &log);
-        if !names.contains(&named.name) {
-            names.push(named.name.clone());
+        entries.extend(read(named).with_context(|| format!("cannot use {}", named.path.display()))?);
+    }
+    let mut warnings = entries.iter().flat_map(|entry| doubts(entry, &entries)).collect();
+    name_tests(&mut entries, &mut warnings);
+    let results = tabulate(&entries);
+    let is_alone =
+        |group| results.transports.len() > 1 && results.lines(group).iter().all(|it| it.ratio.is_none());
+    let unmatched: Vec<_> =
+        results.groups.iter().filter(|it| is_alone(it)).map(|it| it.title.as_str()).collect();
+    if unmatched.len() == results.groups.len() {
+        let sized = || entries.iter().filter_map(|entry| Some((&entry.file, entry.run.ranks?)));
+        if let Some(((first, ranks), (second, other))) =
+            sized().zip(sized().skip(1)).find(|(a, b)| a.1 != b.1)
+        {
+            bail!("{first} is of {ranks} ranks and {second} of {other}: they do not compare");
         }
-        logs.push(log);
-    }
-    let sized =
-        || named_logs.iter().zip(&logs).filter_map(|(named, log)| Some((named.path.display(), log.ranks?)));
-    for ((first, ranks), (second, other)) in sized().zip(sized().skip(1)) {
-        ensure!(ranks == other, "{first} is of {ranks} ranks and {second} of {other}: they do not compare");
-    }
-
-    let rows = || logs.iter().flat_map(|log| &log.rows);
-    let usual_test = consensus(rows().map(|row| row.test.as_deref()));
-    let usual_op = consensus(rows().map(|row| row.op.as_deref()));
-    let usual_root = consensus(rows().map(|row| row.root));
-    let ranks = sized().next().map(|(_, ranks)| format!("{ranks} ranks"));
-    let title = |row: &Row| {
-        let test = row.test.as_deref().or(usual_test).unwrap_or("nccl-tests");
-        let kind = super::describe_kind(
-            test,
-            &row.data_type,
-            row.op.as_deref().or(usual_op),
-            row.root.or(usual_root),
+        bail!(
+            "the logs have no test and size in common, on the same hosts; they hold: {}",
+            unmatched.join("; ")
         );
-        [Some(kind), ranks.clone()].into_iter().flatten().collect::<Vec<_>>().join(", ")
-    };
+    }
+    warnings.extend(unmatched.iter().map(|title| format!("there is nothing to compare with for {title}")));
+    warnings.iter().for_each(|warning| eprintln!("braid: warning: {warning}"));
+    Ok(results)
+}
 
-    let mut results = Results::new(names);
-    for (named, log) in named_logs.iter().zip(&logs) {
-        let transport =
-            results.transports.iter().position(|name| *name == named.name).expect("it was listed");
-        for row in &log.rows {
-            let sample = Sample { time_us: row.time_us, speed: row.bus_bw, ..Sample::default() };
-            results.add(&title(row), Some(row.size), transport, sample);
+/// Runs share a table only if all that they state agrees.
+fn tabulate(entries: &[Entry]) -> Results {
+    let runs = || entries.iter().map(|entry| &entry.run);
+    let usual_ranks = consensus(runs().map(|run| run.ranks));
+    let usual_setting = consensus(runs().map(|run| run.setting.as_ref()));
+    let mut names: Vec<String> = Vec::new();
+    for entry in entries {
+        names.extend((!names.contains(&entry.name)).then(|| entry.name.clone()));
+    }
+    let mut results = Results::new(names.clone());
+    for Entry { name, run, .. } in entries {
+        let rows = || runs().filter(|other| other.test == run.test).flat_map(|other| &other.rows);
+        let (usual_op, usual_root) =
+            (consensus(rows().map(|it| it.op.as_deref())), consensus(rows().map(|it| it.root)));
+        let ranks = run.ranks.or(usual_ranks);
+        let hosts_agree = consensus(runs().filter(|it| it.ranks == ranks).map(|it| it.hosts)).is_some();
+        let hosts = run
+            .hosts
+            .filter(|_| !hosts_agree)
+            .map(|it| format!("{it} host{}", if it > 1 { "s" } else { "" }));
+        let job =
+            [ranks.map(|it| format!("{it} ranks")), hosts, run.setting.as_ref().or(usual_setting).cloned()];
+        let job: String = job.into_iter().flatten().map(|part| format!(", {part}")).collect();
+        let transport = names.iter().position(|it| it == name).expect("it was listed");
+        for Row { size, data_type, op, root, sample } in &run.rows {
+            let test = run.test.as_deref().unwrap_or_default();
+            let kind = super::describe_kind(test, data_type, op.as_deref().or(usual_op), root.or(usual_root));
+            results.add(&(kind + &job), *size, transport, *sample);
         }
     }
-    let comparable =
-        results.transports.len() == 1 || results.all_lines().iter().any(|line| line.ratio.is_some());
-    let titles: Vec<_> = results.groups.iter().map(|group| group.title.as_str()).collect();
-    ensure!(comparable, "the logs have no test and size in common; they hold: {}", titles.join("; "));
-    Ok(results)
+    results
 }

@@ -3,6 +3,8 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
+use nix::sys::resource::{Resource, getrlimit};
+
 /// The kernel's estimate of available memory, or the tightest limit of this process's cgroups.
 pub fn available() -> Option<usize> {
     let meminfo = read_to_string("/proc/meminfo").ok()?;
@@ -22,4 +24,10 @@ pub fn available() -> Option<usize> {
         Path::new(group).ancestors().filter_map(limit).min()
     });
     limits.chain([free]).min()
+}
+
+/// The tighter of `ulimit -v` and `ulimit -d`.
+pub fn allowed_to_a_process() -> usize {
+    let limits = [Resource::RLIMIT_AS, Resource::RLIMIT_DATA].into_iter().flat_map(getrlimit);
+    limits.map(|(soft, _)| soft as usize).min().unwrap_or(usize::MAX)
 }

@@ -1,30 +1,22 @@
 //! The traffic of a recommender's training step, with tables sharded whole as TorchRec does.
-//! Sizes are derived from MLPerf's reference models, not traced.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use clap::{ValueEnum, value_parser};
+use clap::value_parser;
 use serde::{Deserialize, Serialize};
 
 use super::element::{Arithmetic, DataType, Op};
 use super::engine::Engine;
 use super::kernels::{Check, Stamps};
 use super::meter::{Meter, Reading, cpu_seconds_per_gb};
+use super::model::{Model, Preset};
 use super::plan::{Plan, Shape};
 use super::report::{Percentiles, PhaseTimes, Report, Training};
+use super::sweep::MAX_BYTES;
 use crate::job::team::Team;
+use crate::size;
 
-const GLOBAL_BATCH: usize = 65_536;
-const TABLES: usize = 26;
-const DIMENSION: usize = 128;
-const BOTTOM_MLP: [usize; 4] = [13, 512, 256, DIMENSION];
-const TOP_MLP: [usize; 5] = [1024, 1024, 512, 256, 1];
-const CROSS_LAYERS: usize = 3;
-const CROSS_RANK: usize = 512;
-/// How many indices a sample has in each table of DCNv2.
-const MULTI_HOT: [usize; TABLES] =
-    [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1];
 /// Values are fp32; lengths and indices are 32-bit.
 const WORD: usize = 4;
 /// A rank announces three 64-bit sizes to each peer: lengths, indices and batch.
@@ -38,21 +30,17 @@ const MAX_STEPS: i64 = 10_000;
 /// Longer than any training step's computation.
 const MAX_COMPUTE_MS: f64 = 10_000.0;
 
-#[derive(Clone, Copy, Debug, ValueEnum, Serialize, Deserialize)]
-enum Preset {
-    /// MLPerf's DLRM: one index a table, 9.5 MB of dense gradients
-    Dlrm,
-    /// MLPerf's DLRM-DCNv2: 214 indices a sample, 64 MB of dense gradients
-    Dcnv2,
-}
-
 #[derive(clap::Args, Clone, Debug, Serialize, Deserialize)]
 #[command(next_help_heading = "Model", allow_negative_numbers = true)]
 pub struct Dlrm {
     /// Which model's traffic to replay
     #[arg(long, value_enum, ignore_case = true, default_value = "dlrm")]
     preset: Preset,
-    /// Divide the batch of 65,536, the dense gradients and the compute time by this
+    /// Your own model's tables, batch and dense size, in JSON
+    #[arg(long, value_name = "FILE", value_parser = Model::read, conflicts_with = "preset")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    model: Option<Model>,
+    /// Divide the batch, the dense gradients and the compute time by this
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     scale: u32,
     /// Compute time in each step [default: the dense layers at 100 TFLOP/s]
@@ -85,32 +73,6 @@ struct Outcome {
     wrong: u64,
 }
 
-fn weights(widths: &[usize]) -> usize {
-    widths.windows(2).map(|layer| (layer[0] + 1) * layer[1]).sum()
-}
-
-impl Preset {
-    fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    fn indices(self, table: usize) -> usize {
-        match self {
-            Self::Dlrm => 1,
-            Self::Dcnv2 => MULTI_HOT[table],
-        }
-    }
-
-    fn dense_weights(self) -> usize {
-        let features = TABLES + 1;
-        let (top_input, cross) = match self {
-            Self::Dlrm => (DIMENSION + features * TABLES / 2, 0),
-            Self::Dcnv2 => (features * DIMENSION, CROSS_LAYERS * features * DIMENSION * (2 * CROSS_RANK + 1)),
-        };
-        weights(&BOTTOM_MLP) + cross + weights(&[top_input, TOP_MLP[0]]) + weights(&TOP_MLP)
-    }
-}
-
 /// The nearest-rank percentiles of some times.
 fn percentiles(mut times: Vec<f64>) -> Percentiles {
     times.sort_by(f64::total_cmp);
@@ -119,12 +81,16 @@ fn percentiles(mut times: Vec<f64>) -> Percentiles {
 }
 
 impl Dlrm {
+    fn model(&self) -> Model {
+        self.model.clone().unwrap_or_else(|| self.preset.model())
+    }
+
     fn local_batch(&self, ranks: usize) -> usize {
-        GLOBAL_BATCH / self.scale as usize / ranks
+        self.model().batch / self.scale as usize / ranks
     }
 
     fn compute(&self, ranks: usize) -> Duration {
-        let flop = FLOP_PER_WEIGHT * (self.preset.dense_weights() * self.local_batch(ranks)) as f64;
+        let flop = FLOP_PER_WEIGHT * self.model().dense_weights as f64 * self.local_batch(ranks) as f64;
         Duration::from_secs_f64(self.compute_ms.map_or(flop / FLOP_PER_SECOND, |ms| ms / 1e3))
     }
 
@@ -133,6 +99,16 @@ impl Dlrm {
             self.local_batch(ranks) > 0,
             "--scale {} leaves less than one sample for each rank",
             self.scale
+        );
+        let model = self.model();
+        let widest = model.shards(ranks).iter().map(|it| it.dimensions.max(it.indices)).max().unwrap_or(0);
+        let most =
+            (widest * self.local_batch(ranks) * ranks).max(model.dense_weights / self.scale as usize) * WORD;
+        ensure!(
+            most <= MAX_BYTES,
+            "a rank would send {} at once, over the limit of {}: raise --scale",
+            size::rounded(most),
+            size::exact(MAX_BYTES)
         );
         let allowed = self.compute_ms.is_none_or(|ms| (0.0..=MAX_COMPUTE_MS).contains(&ms));
         ensure!(allowed, "--compute-ms must be 0 to {MAX_COMPUTE_MS}");
@@ -147,23 +123,22 @@ impl Dlrm {
     }
 
     pub fn describe(&self, ranks: usize) -> String {
-        let Self { preset, scale, warmup_iters, iters, check, .. } = self;
+        let Self { scale, warmup_iters, iters, check, .. } = self;
         let (batch, compute) = (self.local_batch(ranks) * ranks, self.compute(ranks).as_secs_f64() * 1e3);
         format!(
             "preset {} scale 1/{scale} batch {batch} compute {compute:.2} ms warmup iters: {warmup_iters} \
              iters: {iters} validation: {check}",
-            preset.name()
+            self.model().name
         )
     }
 
     pub fn phases(&self, shape: Shape) -> Vec<Phase> {
-        // Tables are dealt out in turn, so some ranks own more than others, or none.
-        let owned = |rank| (rank..TABLES).step_by(shape.ranks);
-        let column = self.local_batch(shape.ranks) * WORD;
-        let lengths = |owner| column * owned(owner).count();
-        let indices = |owner| column * owned(owner).map(|table| self.preset.indices(table)).sum::<usize>();
-        let pooled = |owner| lengths(owner) * DIMENSION;
-        let dense = self.preset.dense_weights() / self.scale as usize * WORD;
+        let (model, column) = (self.model(), self.local_batch(shape.ranks) * WORD);
+        let shards = model.shards(shape.ranks);
+        let lengths = |owner: usize| column * shards[owner].tables;
+        let indices = |owner: usize| column * shards[owner].indices;
+        let pooled = |owner: usize| column * shards[owner].dimensions;
+        let dense = model.dense_weights / self.scale as usize * WORD;
         // The forward pass is a third of the work. Part of it comes before the embeddings are needed.
         let compute = self.compute(shape.ranks);
         let phase = |name, compute, plan| Phase { name, compute, plan };
@@ -196,7 +171,7 @@ impl Dlrm {
         });
         let wrong = everyone.iter().map(|rank| rank.wrong).sum();
         let training = Training {
-            preset: self.preset.name(),
+            preset: self.model().name,
             batch: self.local_batch(shape.ranks) * shape.ranks,
             phases: phase_times.collect(),
             step: slowest(phases.len()),
@@ -250,7 +225,15 @@ mod tests {
 
     #[test]
     fn presets_have_the_volumes_of_the_reference_models() {
-        let model = |preset| Dlrm { preset, scale: 1, compute_ms: None, iters: 1, warmup_iters: 0, check: 0 };
+        let model = |preset| Dlrm {
+            preset,
+            model: None,
+            scale: 1,
+            compute_ms: None,
+            iters: 1,
+            warmup_iters: 0,
+            check: 0,
+        };
         let megabytes = |preset, phase: usize| {
             let phases = model(preset).phases(Shape { rank: 0, ranks: 8, channels: 2, channels_per_peer: 1 });
             let plan = &phases[phase].plan;

@@ -4,11 +4,12 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::element::{Arithmetic, mix};
 use super::engine::{Engine, Kernel, Message};
 use super::plan::{Plan, Step};
+use crate::size;
 
 /// One word a page shows a lost, stale or misplaced piece, for about a hundredth of a copy's cost.
 const STAMP_STRIDE: usize = 4096;
@@ -118,7 +119,11 @@ impl Check {
     pub fn run(&self, engine: &mut Engine, plan: &Plan, in_place: Option<(usize, usize)>) -> Result<u64> {
         let (input_start, output_start) = in_place.unwrap_or((0, plan.input_bytes));
         let input = input_start..input_start + plan.input_bytes;
-        let mut memory = vec![0xee; input.end.max(output_start + plan.output_bytes)];
+        let (mut memory, bytes) = (Vec::new(), input.end.max(output_start + plan.output_bytes));
+        memory.try_reserve_exact(bytes).with_context(|| {
+            format!("out of memory: checking takes {}; use a smaller size, or -c 0", size::rounded(bytes))
+        })?;
+        memory.resize(bytes, 0xee);
         for (place, piece) in tiles(input, &self.pattern(Some(self.rank), plan.input_bytes), 0) {
             memory[place].copy_from_slice(piece);
         }

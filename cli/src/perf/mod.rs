@@ -3,8 +3,10 @@
 mod dlrm;
 mod element;
 mod engine;
+mod gpu_flags;
 mod kernels;
 mod meter;
+mod model;
 mod plan;
 pub mod rank;
 pub mod report;
@@ -42,7 +44,7 @@ pub struct Args {
     /// The network; an emulated one needs root
     #[arg(long, global = true, value_enum, ignore_case = true, default_value = "host")]
     net: Kind,
-    /// Also write the results to this file, as JSON
+    /// Also write the results to this file as JSON, or with - to standard output
     #[arg(short = 'J', long, alias = "output_file", global = true, value_name = "FILE")]
     json: Option<PathBuf>,
     #[command(flatten)]
@@ -78,6 +80,9 @@ impl Setup {
         let placement = self.placement.placement()?;
         workload.validate(placement.ranks())?;
         report::min_bandwidth()?;
+        if let Some(flags) = workload.ignored_flags().filter(|_| placement.leads()) {
+            eprintln!("braid: ignoring {flags}, which only concern a GPU");
+        }
         let unemulated = match placement {
             Placement::Local(ranks) => {
                 workload.ensure_room(self.settings.shape(0, ranks), ranks)?;

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use braid_testkit::network::Counts;
@@ -103,10 +104,17 @@ pub struct Report {
     document: Document,
     /// A sink on every rank but 0.
     out: Box<dyn Write>,
-    json: Option<File>,
+    json: Option<Box<dyn Write>>,
+    /// Whether each row ends with the time of day.
+    pub has_timestamps: bool,
     min_bandwidth: Option<f64>,
     /// On rank 0 of an emulated network.
     emulator: Option<Client>,
+}
+
+/// `-J -` puts the JSON on standard output, and so the table on standard error.
+pub fn is_stdout(path: &Path) -> bool {
+    path == Path::new("-")
 }
 
 pub fn min_bandwidth() -> Result<Option<f64>> {
@@ -136,11 +144,21 @@ impl Report {
         json: Option<&Path>,
         emulator: Option<Client>,
     ) -> Result<Self> {
-        let create =
-            |path: &Path| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+        let takes_stdout = json.is_some_and(is_stdout);
+        let create = |path: &Path| -> Result<Box<dyn Write>> {
+            if takes_stdout {
+                return Ok(Box::new(io::stdout()));
+            }
+            Ok(Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?))
+        };
         let json = json.filter(|_| speaks).map(create).transpose()?;
-        let out: Box<dyn Write> = if speaks { Box::new(io::stdout()) } else { Box::new(io::sink()) };
-        let mut report = Self { document, out, json, min_bandwidth: min_bandwidth()?, emulator };
+        let out: Box<dyn Write> = match (speaks, takes_stdout) {
+            (false, _) => Box::new(io::sink()),
+            (true, false) => Box::new(io::stdout()),
+            (true, true) => Box::new(io::stderr()),
+        };
+        let mut report =
+            Self { document, out, json, has_timestamps: false, min_bandwidth: min_bandwidth()?, emulator };
         report.introduce()?;
         Ok(report)
     }
@@ -182,7 +200,11 @@ impl Report {
         let Row { size, count, data_type, redop, root, out_of_place, in_place } = &row;
         let halves: String =
             std::iter::once(out_of_place).chain(in_place).map(Measurement::columns).collect();
-        writeln!(self.out, "{size:12}  {count:12}  {data_type:>8}  {redop:>6}  {root:6}{halves}")?;
+        let stamp = self
+            .has_timestamps
+            .then(|| format!("  {}", humantime::format_rfc3339_seconds(SystemTime::now())));
+        let stamp = stamp.unwrap_or_default();
+        writeln!(self.out, "{size:12}  {count:12}  {data_type:>8}  {redop:>6}  {root:6}{halves}{stamp}")?;
         self.document.results.push(row);
         Ok(())
     }

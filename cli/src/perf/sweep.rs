@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::element::{Arithmetic, DataType, Op};
 use super::engine::Engine;
+use super::gpu_flags::GpuFlags;
 use super::kernels::{Check, Stamps};
 use super::meter::{Meter, Reading, cpu_seconds_per_gb};
 use super::plan::{ALIGNMENT, Plan, Shape};
@@ -17,7 +18,7 @@ use crate::size;
 
 const DEFAULT_BYTES: usize = 32 << 20;
 /// Four times the largest size in common use. Even an unchecked run holds a list of its messages.
-const MAX_BYTES: usize = 64 << 30;
+pub(super) const MAX_BYTES: usize = 64 << 30;
 /// More than this is a forgotten -f rather than a plan.
 const MAX_SIZES: usize = 100_000;
 
@@ -108,8 +109,10 @@ fn root(text: &str) -> Result<OneOrAll<usize>, &'static str> {
     usize::from_str(text).map(|rank| OneOrAll(Some(rank))).map_err(|_| "expected a rank or all")
 }
 
-fn one(text: &str) -> Result<u8, &'static str> {
-    (text == "1").then_some(1).ok_or("every rank is a process of its own here: use --ranks")
+fn one(text: &str) -> Result<u8, String> {
+    (text == "1").then_some(1).ok_or_else(|| {
+        format!("every rank is a process of its own here: use --ranks {text}, or have the launcher start that many on each host")
+    })
 }
 
 #[derive(clap::Args, Clone, Debug, Serialize, Deserialize)]
@@ -145,6 +148,24 @@ pub struct Sweep {
     /// Root of broadcast and reduce, or all
     #[arg(short = 'r', long, value_name = "RANK", default_value = "0", value_parser = root)]
     root: OneOrAll<usize>,
+    /// Operations in each iteration
+    #[arg(short = 'm', long = "agg_iters", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    agg_iters: u32,
+    /// Times to run the whole table; 0 for no end
+    #[arg(short = 'N', long = "run_cycles", value_name = "N", default_value_t = 1)]
+    run_cycles: u32,
+    /// Whose time to give: 0 rank 0's, 1 the mean, 2 the least, 3 the most
+    #[arg(short = 'a', long, value_name = "0-3", default_value_t = 1, value_parser = value_parser!(u8).range(..=3))]
+    average: u8,
+    /// 1 waits and meets the other ranks after each operation, 2 only waits, 3 meets after each iteration
+    #[arg(short = 'z', long, value_name = "0-3", default_value_t = 0, value_parser = value_parser!(u8).range(..=3))]
+    blocking: u8,
+    /// 1 ends each row with the time of day
+    #[arg(short = 'S', long = "report_timestamps", value_name = "0|1", default_value_t = 0)]
+    report_timestamps: u8,
+    #[command(flatten)]
+    #[serde(skip)]
+    pub(super) gpu_flags: GpuFlags,
     /// Only 1, so that the usual command lines work
     #[arg(short = 'g', long, value_name = "1", value_parser = one)]
     ngpus: Option<u8>,
@@ -198,6 +219,7 @@ impl Sweep {
             size::exact(smallest),
             size::exact(largest)
         );
+        ensure!(self.iters.checked_mul(self.agg_iters).is_some(), "-n times -m is over {}", u32::MAX);
         ensure!(self.stepfactor == 1 || smallest > 0, "-f cannot multiply its way up from -b 0");
         ensure!(self.stepfactor > 1 || self.stepbytes > 0, "-i 0 would never get past the first size");
         ensure!(self.sizes().nth(MAX_SIZES).is_none(), "that is over {MAX_SIZES} sizes: raise -i, or use -f");
@@ -213,14 +235,18 @@ impl Sweep {
     }
 
     pub fn describe(&self) -> String {
-        let Self { stepbytes, stepfactor, warmup_iters, iters, check, .. } = self;
+        let Self { stepbytes, stepfactor, warmup_iters, iters, agg_iters, check, .. } = self;
         let (smallest, largest) = self.bounds();
         let step =
             if *stepfactor > 1 { format!("{stepfactor}(factor)") } else { format!("{stepbytes}(bytes)") };
         format!(
             "nThread 1 nGpus 1 minBytes {smallest} maxBytes {largest} step: {step} warmup iters: {warmup_iters} \
-             iters: {iters} agg iters: 1 validation: {check} graph: 0"
+             iters: {iters} agg iters: {agg_iters} validation: {check} graph: 0"
         )
+    }
+
+    fn operations(&self) -> f64 {
+        f64::from(self.iters) * f64::from(self.agg_iters)
     }
 
     fn cases(&self, collective: Collective, ranks: usize) -> impl Iterator<Item = Case> {
@@ -242,8 +268,10 @@ impl Sweep {
                 kinds.extend(roots.iter().map(|&root| (data_type, op, root)));
             }
         }
-        kinds.into_iter().flat_map(|(data_type, op, root)| {
-            self.sizes().map(move |bytes| Case { bytes, data_type, op, root })
+        let cycles = if self.run_cycles == 0 { usize::MAX } else { self.run_cycles as usize };
+        kinds.into_iter().flat_map(move |(data_type, op, root)| {
+            let sizes = (0..cycles).flat_map(|_| self.sizes());
+            sizes.map(move |bytes| Case { bytes, data_type, op, root })
         })
     }
 }
@@ -261,6 +289,7 @@ pub struct Run<'a, 'net> {
 
 impl Run<'_, '_> {
     pub fn all(&mut self, report: &mut Report) -> Result<()> {
+        report.has_timestamps = self.sweep.report_timestamps != 0;
         report.table_heading()?;
         for (seed, case) in (0..).zip(self.sweep.cases(self.collective, self.shape.ranks)) {
             let (block, size) = self.collective.round(case.bytes, case.data_type, self.shape.ranks);
@@ -300,8 +329,8 @@ impl Run<'_, '_> {
         let mut outcomes = Vec::new();
         for _ in 0..1 + usize::from(self.in_place) {
             let meter = Meter::start()?;
-            self.engine.run(plan, self.sweep.iters, &mut stamps)?;
-            let reading = meter.stop(plan.sent_bytes() as f64 * f64::from(self.sweep.iters))?;
+            self.iterate(plan, &mut stamps)?;
+            let reading = meter.stop(plan.sent_bytes() as f64 * self.sweep.operations())?;
             outcomes.push(Outcome { reading, wrong: std::mem::take(&mut stamps.wrong) });
         }
         // Checking would take the cores of ranks that are still being timed.
@@ -318,9 +347,26 @@ impl Run<'_, '_> {
         Ok(outcomes)
     }
 
+    fn iterate(&mut self, plan: &Plan, stamps: &mut Stamps) -> Result<()> {
+        let &Sweep { iters, agg_iters, blocking, .. } = self.sweep;
+        let at_once = [iters * agg_iters, 1, 1, agg_iters][usize::from(blocking)];
+        for _ in 0..iters * agg_iters / at_once {
+            self.engine.run(plan, at_once, stamps)?;
+            if matches!(blocking, 1 | 3) {
+                self.team.barrier()?;
+            }
+        }
+        Ok(())
+    }
+
     fn summarise(&self, size: usize, outcomes: &[&Outcome], checkable: bool) -> Measurement {
-        let total: f64 = outcomes.iter().map(|outcome| outcome.reading.seconds).sum();
-        let seconds = total / outcomes.len() as f64 / f64::from(self.sweep.iters);
+        let times = outcomes.iter().map(|outcome| outcome.reading.seconds / self.sweep.operations());
+        let seconds = match self.sweep.average {
+            0 => times.take(1).sum(),
+            1 => times.sum::<f64>() / outcomes.len() as f64,
+            2 => times.fold(f64::INFINITY, f64::min),
+            _ => times.fold(0.0, f64::max),
+        };
         let alg_bw = if size == 0 { 0.0 } else { size as f64 / 1e9 / seconds };
         let wrong = outcomes.iter().map(|outcome| outcome.wrong).sum();
         Measurement {

@@ -90,6 +90,13 @@ impl Workload {
         }
     }
 
+    pub(super) fn ignored_flags(&self) -> Option<String> {
+        match self.kind() {
+            Kind::Sweep(_, sweep) => sweep.gpu_flags.given(),
+            Kind::Training(_) => None,
+        }
+    }
+
     pub(super) fn wiring(&self, shape: Shape) -> Wiring {
         match self.kind() {
             Kind::Sweep(collective, _) => Wiring::of(shape, [&collective.plan(shape, 0, 0)]),
@@ -103,7 +110,14 @@ impl Workload {
             Kind::Sweep(_, sweep) => sweep.data_bytes(),
             Kind::Training(model) => model.data_bytes(shape),
         };
-        let needed = neighbours * (data + self.wiring(shape).buffer_bytes());
+        let each = data + self.wiring(shape).buffer_bytes();
+        let (needed, allowed) = (neighbours * each, memory::allowed_to_a_process());
+        ensure!(
+            each <= allowed,
+            "out of memory: a rank needs {}, and ulimit allows {}; use a smaller size, or -c 0",
+            size::rounded(each),
+            size::rounded(allowed)
+        );
         let available = memory::available().unwrap_or(usize::MAX);
         ensure!(
             needed <= available,
