@@ -52,13 +52,15 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("release", "flags"), pairs)
 
 
-def test_job(job, plugin, release, flags):
+def test_job(job, plugin, release, flags, pytestconfig):
     if "oob" in flags and release < FIRST_WITH_OOB:
         pytest.skip("this release has no NCCL_OOB_NET_ENABLE")
-    socket, braid = job(["socket", plugin], f"--nccl {release} {flags}")
+    # Making communicators takes most of the time, so in a share Socket makes them once.
+    control = flags if pytestconfig.getoption("whole") else f"{flags} --job once"
+    [socket], [braid] = job(["socket"], f"--nccl {release} {control}"), job([plugin], f"--nccl {release} {flags}")
     assert "error" not in socket, socket
     assert "error" not in braid, braid
-    assert braid["fds_grown"] <= socket["fds_grown"]
+    assert braid["fds_grown"] <= 0
     if "reset" in flags:
         assert braid["resets"] > 0
     used = {name.removesuffix("_mb") for name, megabytes in braid.items() if name[0] == "r" and megabytes}

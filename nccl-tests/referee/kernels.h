@@ -94,6 +94,7 @@ static void plan_tree(const Channel *channel, Share share) {
 }
 
 static void plan_all_reduce(const Channel *channel, Share share) {
+  if (share.count && (!share.chunk || share.count >> 36)) FAIL("the stand-in cannot read the work of NCCL %d", release_number);
   if (share.count) (uses_tree ? plan_tree : plan_ring)(channel, share);
 }
 

@@ -6,20 +6,22 @@
 
 static int is_address(uint64_t word) { return word >> 32 && !(word >> 47); }
 
-// The channels follow the communicator in memory, and each begins with a pointer, the ring's
-// neighbours, which are the same on all, and another pointer.
+// The channels follow the communicator in memory. Each begins with a pointer, the ring's neighbours,
+// more pointers and the rank's place in the ring, of which the numbers are the same on all.
 static Channel channel_of(uint64_t *comm, int id) {
+  int index_at = release_number >= 22900 ? 4 : 3;
   uint64_t *word = comm, *first;
   while (*word <= (uint64_t)comm || *word > (uint64_t)comm + 4096) word++;
-  for (first = (uint64_t *)*word, word = first + 4; !is_address(word[0]) || word[1] != first[1] || !is_address(word[2]);) word += 2;
+  first = (uint64_t *)*word;
+  for (word = first + 4; !is_address(word[0]) || word[1] != first[1] || !is_address(word[2]) || (int)word[index_at] != (int)first[index_at];) word += 2;
   uint64_t *at = first + id * (word - first);
-  int *ring = (int *)&at[1], *index = (int *)&at[release_number >= 22900 ? 4 : 3], *tree = index + 2;
+  int *ring = (int *)&at[1], *index = (int *)&at[index_at], *tree = index + 2;
   return (Channel){(Peer **)at[0], AT(int, comm, 4), *index, ring[0], ring[1], tree[1], {tree[2], tree[3], tree[4]}, &AT(int, comm, 16)};
 }
 
 static void read_all_reduce(const Channel *channel, int id, char *work) {
   static const size_t grain_words[] = {[LL] = 4, [LL128] = LL128_DATA_WORDS * LL128_LINES_AT_ONCE, [SIMPLE] = 128};
-  int buffers_at = release_number >= 23000 ? 24 : 8, counts_at = release_number >= 23000 ? 80 : release_number >= 22300 ? 56 : 24;
+  int is_padded = release_number / 100 == 230, buffers_at = is_padded ? 24 : 8, counts_at = is_padded ? 80 : release_number >= 22300 ? 56 : 24;
   // The first channel, those in the middle and the last each have a count and a chunk size.
   int first = AT(uint8_t, work, 0), last = AT(uint8_t, work, 1), place = id == first ? 0 : id == last ? 2 : 1;
   size_t *counts = &AT(size_t, work, counts_at), offset = id == first ? 0 : counts[0] + (id - first - 1) * counts[1];
