@@ -7,10 +7,13 @@ pub mod config;
 pub mod host;
 pub mod io;
 pub mod protocol;
+#[doc(hidden)]
+pub mod record;
 pub mod stats;
 
 mod comms;
 mod error;
+mod journal;
 mod log;
 mod sync;
 mod sys;

@@ -1,10 +1,11 @@
-//! Logging through NCCL's logger.
+//! Logging through NCCL's logger. Each line also goes to the journal, whatever `NCCL_DEBUG` says.
 
-use std::ffi::{CString, c_int, c_ulong};
+use std::ffi::{CString, c_ulong};
 use std::sync::Mutex;
 
 use braid_ffi::{NET_LOG_INFO, NET_LOG_INIT, NET_LOG_NET, NET_LOG_WARN, net_logger};
 
+use crate::journal::{self, Level};
 use crate::sync::lock;
 
 static LOGGER: Mutex<net_logger> = Mutex::new(None);
@@ -21,15 +22,25 @@ pub(crate) fn silence() {
 }
 
 pub(crate) fn warn(text: &str) {
-    emit(NET_LOG_WARN, c_ulong::MAX, text);
+    emit(Level::Warning, text);
 }
 
 pub(crate) fn info(text: &str) {
-    // NCCL's default mask shows INIT but not NET.
-    emit(NET_LOG_INFO, NET_LOG_INIT | NET_LOG_NET, text);
+    emit(Level::Info, text);
 }
 
-fn emit(level: c_int, subsystems: c_ulong, text: &str) {
+/// Only information to NCCL, since the peer may be saving a checkpoint.
+pub(crate) fn stall(text: &str) {
+    emit(Level::Stall, text);
+}
+
+fn emit(level: Level, text: &str) {
+    journal::note(level, text);
+    let (level, subsystems) = match level {
+        Level::Warning => (NET_LOG_WARN, c_ulong::MAX),
+        // NCCL's default mask shows INIT but not NET.
+        Level::Info | Level::Stall => (NET_LOG_INFO, NET_LOG_INIT | NET_LOG_NET),
+    };
     let line = format!("NET/Braid : {text}").replace(char::is_control, "?");
     let logger = lock(&LOGGER);
     if let (Some(logger), Ok(line)) = (*logger, CString::new(line)) {

@@ -16,6 +16,9 @@ use std::str::FromStr;
 pub const FILE_NAME: &str = "braid-stats";
 const FIRST_LINE: &str = "braid-stats 1";
 const LAST_LINE: &str = "end";
+/// Where torchrun, Open MPI, MPICH and Slurm put a process's rank; the innermost launcher first.
+#[doc(hidden)]
+pub const RANK_VARIABLES: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
 
 /// Declares a record, with its line in the text form.
 macro_rules! record {
@@ -27,17 +30,18 @@ macro_rules! record {
         }
 
         impl $name {
-            fn write(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            pub(crate) fn write(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 $(write!(f, " {}={}", stringify!($field), self.$field)?;)*
                 Ok(())
             }
 
-            fn read(words: &HashMap<&str, &str>) -> Self {
+            pub(crate) fn read(words: &HashMap<&str, &str>) -> Self {
                 Self { $($field: words.get(stringify!($field)).and_then(|text| text.parse().ok()).unwrap_or_default(),)* }
             }
         }
     };
 }
+pub(crate) use record;
 
 record! {
     /// Who a comm talks to. No field holds white space.
@@ -110,6 +114,19 @@ record! {
     }
 }
 
+record! {
+    /// Who publishes. No field holds white space.
+    #[doc(hidden)]
+    Origin {
+        host: String,
+        pid: u32,
+        /// Empty if no launcher gave one.
+        rank: String,
+        /// The addresses by which its peers know it, with commas between them.
+        listeners: String,
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peer {
     pub key: PeerKey,
@@ -122,6 +139,26 @@ pub struct Peer {
 pub struct Snapshot {
     pub process: Process,
     pub peers: Vec<Peer>,
+}
+
+/// A [`Snapshot`], and what release 0.1.0 did not publish.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    pub snapshot: Snapshot,
+    pub origin: Option<Origin>,
+}
+
+impl Origin {
+    pub(crate) fn of_this_process() -> Self {
+        let rank = |name: &&str| std::env::var(name).ok()?.trim().parse::<u32>().ok();
+        Self {
+            host: crate::host::name().replace(|it: char| !it.is_ascii_graphic(), "?"),
+            pid: std::process::id(),
+            rank: RANK_VARIABLES.iter().find_map(rank).map(|rank| rank.to_string()).unwrap_or_default(),
+            listeners: String::new(),
+        }
+    }
 }
 
 // A reader sums what other processes wrote, which may be anything.
@@ -147,9 +184,27 @@ impl std::ops::AddAssign<&Self> for Gauges {
 
 impl Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Reading { snapshot: self.clone(), ..Reading::default() }.fmt(f)
+    }
+}
+
+impl FromStr for Snapshot {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(|reading: Reading| reading.snapshot)
+    }
+}
+
+impl Display for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{FIRST_LINE}\nprocess")?;
-        self.process.write(f)?;
-        for peer in &self.peers {
+        self.snapshot.process.write(f)?;
+        if let Some(origin) = &self.origin {
+            f.write_str("\norigin")?;
+            origin.write(f)?;
+        }
+        for peer in &self.snapshot.peers {
             f.write_str("\npeer")?;
             peer.key.write(f)?;
             peer.counters.write(f)?;
@@ -159,29 +214,35 @@ impl Display for Snapshot {
                 flow.write(f)?;
             }
         }
-        writeln!(f, "\n{LAST_LINE} uptime_ms={}", self.process.uptime_ms)
+        writeln!(f, "\n{LAST_LINE} uptime_ms={}", self.snapshot.process.uptime_ms)
     }
 }
 
-impl FromStr for Snapshot {
+impl FromStr for Reading {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut lines = text.lines();
+        Self::from_lines(&mut text.lines())
+    }
+}
+
+impl Reading {
+    /// Takes the lines up to and with its last.
+    pub(crate) fn from_lines<'a>(lines: &mut impl Iterator<Item = &'a str>) -> Result<Self, &'static str> {
         if lines.next() != Some(FIRST_LINE) {
             return Err("the counters are in an unknown format");
         }
-        let mut snapshot = Self::default();
-        for line in lines {
-            let words = line.split(' ').filter_map(|word| word.split_once('=')).collect();
-            match (line.split(' ').next(), snapshot.peers.last_mut()) {
-                (Some(LAST_LINE), _) if Process::read(&words).uptime_ms == snapshot.process.uptime_ms => {
-                    return Ok(snapshot);
+        let Self { mut snapshot, mut origin } = Self::default();
+        for (kind, words) in lines.map(split) {
+            match (kind, snapshot.peers.last_mut()) {
+                (LAST_LINE, _) if Process::read(&words).uptime_ms == snapshot.process.uptime_ms => {
+                    return Ok(Self { snapshot, origin });
                 }
-                (Some(LAST_LINE), _) => break,
-                (Some("process"), _) => snapshot.process = Process::read(&words),
-                (Some("flow"), Some(peer)) => peer.flows.push(Flow::read(&words)),
-                (Some("peer"), _) => snapshot.peers.push(Peer {
+                (LAST_LINE, _) => break,
+                ("process", _) => snapshot.process = Process::read(&words),
+                ("origin", _) => origin = Some(Origin::read(&words)),
+                ("flow", Some(peer)) => peer.flows.push(Flow::read(&words)),
+                ("peer", _) => snapshot.peers.push(Peer {
                     key: PeerKey::read(&words),
                     counters: Counters::read(&words),
                     gauges: Gauges::read(&words),
@@ -192,6 +253,12 @@ impl FromStr for Snapshot {
         }
         Err("the counters are cut short, or half rewritten")
     }
+}
+
+/// A line's kind and words.
+pub(crate) fn split(line: &str) -> (&str, HashMap<&str, &str>) {
+    let mut words = line.split(' ');
+    (words.next().unwrap_or_default(), words.filter_map(|word| word.split_once('=')).collect())
 }
 
 #[cfg(test)]

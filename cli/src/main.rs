@@ -9,6 +9,7 @@ mod perf;
 mod plugin;
 mod scale;
 mod size;
+mod survey;
 
 use std::process::ExitCode;
 
@@ -24,8 +25,12 @@ enum Command {
     Env(launch::EnvArgs),
     /// Tell whether NCCL will use Braid here, and what would slow it
     Check(check::Args),
-    /// Show the peers of the jobs on this host, the slowest first
+    /// Measure the network between hosts before a job, and name those that would slow it
+    Survey(survey::Args),
+    /// Show the peers of a job, the slowest first, and name the rank or link that holds it up
     Top(observe::top::Args),
+    /// Read a job's records, and say what went wrong first and where
+    Postmortem(observe::postmortem::Args),
     /// Print the counters of the jobs on this host for Prometheus, or write or serve them
     Metrics(observe::metrics::Args),
     /// Run nccl-tests' benchmarks or a recommender's training step through a plugin, with no GPU
@@ -36,7 +41,10 @@ enum Command {
     Scale(scale::Args),
     /// One rank of a benchmark that another `braid` process supervises
     #[command(hide = true)]
-    Rank(perf::rank::Args),
+    Rank(job::supervisor::Assignment),
+    /// One rank of a survey, likewise
+    #[command(hide = true)]
+    Surveyor(job::supervisor::Assignment),
     /// A step of `braid check` that runs a library's code
     #[command(hide = true)]
     Probe(check::probe::Args),
@@ -47,6 +55,9 @@ fn main() -> ExitCode {
         Command::Run(args) => launch::run(args),
         Command::Env(args) => launch::env(args),
         Command::Check(args) => check::run(args),
+        Command::Survey(args) => survey::run(args),
+        Command::Surveyor(assignment) => survey::run_child(assignment),
+        Command::Postmortem(args) => observe::postmortem::run(args),
         Command::Top(args) => observe::top::run(args),
         Command::Metrics(args) => observe::metrics::run(args),
         Command::Perf(args) => perf::run(args),

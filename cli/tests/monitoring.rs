@@ -51,7 +51,9 @@ impl Job {
 fn publish(text: &str) -> (Process, String) {
     let mut file = File::from(memfd_create(FILE_NAME, MFdFlags::MFD_CLOEXEC).unwrap());
     file.write_all(text.as_bytes()).unwrap();
-    let child = Process::spawn(command("sleep", "120").env("RANK", "12").stdin(file)).unwrap();
+    let child =
+        Process::spawn(command("sleep", "120").envs([("RANK", "12"), ("POD_NAME", "trainer-0")]).stdin(file))
+            .unwrap();
     let selection = format!("--pid {}", child.id());
     (child, selection)
 }
@@ -229,6 +231,22 @@ fn damaged_counters_spoil_nothing_else() {
     let view = run(&mut braid(&format!("top -d 1 {selection}"))).passed().out;
     assert!(view.contains("2 process(es) publish counters that") && !view.contains('\x1b'), "{view}");
     assert!(text.lines().chain(view.lines()).all(|line| line.len() < 300));
+}
+
+#[test]
+fn series_carry_pod_and_node() {
+    let (_holder, selection) = publish(&snapshot([peer("a", 1)]));
+    let text = run(braid(&format!("metrics {selection}")).env("NODE_NAME", "n-1")).passed().out;
+    assert!(text.contains(r#"braid_peer_bytes_total{node="n-1",pod="trainer-0",pid="#), "{text}");
+    assert_eq!(values(&text, r#"braid_exporter_blind{node="n-1"}"#), [0.0]);
+}
+
+#[test]
+fn an_exporter_without_the_hosts_processes_says_that_it_is_blind() {
+    let Some(()) = common::namespaces() else { return };
+    let outcome =
+        run(command("unshare", "--pid --fork --mount-proc").args([common::BRAID, "metrics"])).passed();
+    assert!(values(&outcome.out, "braid_exporter_blind") == [1.0] && outcome.err.contains("hostPID"));
 }
 
 #[test]

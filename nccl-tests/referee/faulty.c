@@ -12,11 +12,15 @@ static const net_table_v12 *inner;
 
 static int fault(const char *name) { return !strcmp(getenv("FAULT") ?: "", name); }
 
+// Stands for a slow data loader: the rank stops for a while before every so many sends.
+enum { LATE_EVERY = 20, LATE_US = 100000 };
+
 static net_result isend(void *comm, void *data, size_t size, int tag, void *region, void *parent, void **request) {
   static unsigned calls;
   *request = NULL;
   if (fault("error")) return NET_SYSTEM_ERROR;
   if (fault("stall") || (fault("busy") && ++calls % 3)) return NET_SUCCESS;
+  if (fault("late") && ++calls % LATE_EVERY == 0) usleep(LATE_US);
   if (fault("first-byte") && size) ((char *)data)[0] ^= 1;
   if (fault("last-byte") && size) ((char *)data)[size - 1] ^= 1;
   if (fault("short") && size) size--;

@@ -1,7 +1,8 @@
-//! Once a second: sums the counters by peer, publishes them, and logs stalls.
+//! Once a second: sums the counters by peer, publishes and records them, and logs stalls.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
+use std::net::SocketAddr;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +10,8 @@ use std::time::Duration;
 use super::directory::Pairing;
 use crate::io::connection::Connection;
 use crate::protocol::{Role, Time};
-use crate::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Process, Snapshot};
+use crate::record::Recorder;
+use crate::stats::{Counters, FILE_NAME, Flow, Gauges, Origin, Peer, PeerKey, Process, Reading, Snapshot};
 use crate::sys::clock;
 use crate::sys::descriptor::Descriptor;
 use crate::{host, log};
@@ -34,6 +36,9 @@ struct Watch {
 
 pub(super) struct Monitor {
     file: Option<Descriptor<File>>,
+    recorder: Option<Recorder>,
+    origin: Origin,
+    listeners: BTreeSet<SocketAddr>,
     /// Counters of the comms that have ended, by peer.
     ended: BTreeMap<PeerKey, Counters>,
     watches: HashMap<u64, Watch>,
@@ -46,7 +51,15 @@ impl Monitor {
             log::info(&format!("counters will not be published: {error}"));
             None
         });
-        Self { file, ended: BTreeMap::new(), watches: HashMap::new() }
+        let (listeners, ended, watches) = Default::default();
+        Self {
+            file,
+            recorder: Recorder::open(),
+            origin: Origin::of_this_process(),
+            listeners,
+            ended,
+            watches,
+        }
     }
 
     pub fn update(
@@ -61,12 +74,27 @@ impl Monitor {
         }
         pairings.sort_unstable_by_key(|pairing| pairing.serial);
         self.watch(&pairings, now);
-        let peers = self.peers(&pairings, now);
+        if self.file.is_none() && self.recorder.is_none() {
+            return;
+        }
+        let snapshot = Snapshot { process, peers: self.peers(&pairings, now) };
+        let reading = Reading { snapshot, origin: Some(self.origin(pairings.iter().chain(ended))) };
         if let Some(file) = &self.file {
-            let text = Snapshot { process, peers }.to_string();
+            let text = reading.to_string();
             // A reader rejects a torn text, and the next second brings another.
             let _ = file.write_all_at(text.as_bytes(), 0).and_then(|()| file.set_len(text.len() as u64));
         }
+        if let Some(recorder) = &self.recorder {
+            recorder.update(reading);
+        }
+    }
+
+    fn origin<'a>(&mut self, pairings: impl Iterator<Item = &'a Arc<Pairing>>) -> Origin {
+        // A handle does not carry the scope of a link-local address.
+        let unscoped = |address: SocketAddr| SocketAddr::new(address.ip(), address.port());
+        self.listeners.extend(pairings.map(|pairing| unscoped(pairing.terms.handle.addresses[0])));
+        let listeners: Vec<_> = self.listeners.iter().map(SocketAddr::to_string).collect();
+        Origin { listeners: listeners.join(","), ..self.origin.clone() }
     }
 
     fn watch(&mut self, pairings: &[Arc<Pairing>], now: Time) {
@@ -92,7 +120,7 @@ impl Monitor {
             }
             self.watches.insert(pairing.serial, Watch { pending, ..watch });
         }
-        stalls.iter().take(STALLS_NAMED).for_each(|stall| log::info(stall));
+        stalls.iter().take(STALLS_NAMED).for_each(|stall| log::stall(stall));
         if stalls.len() > STALLS_NAMED {
             log::info(&format!(
                 "{} more comms have stalled; braid top lists them",
@@ -104,7 +132,7 @@ impl Monitor {
     fn peers(&mut self, pairings: &[Arc<Pairing>], now: Time) -> Vec<Peer> {
         let mut peers: BTreeMap<PeerKey, Peer> = BTreeMap::new();
         let mut listed = 0;
-        for pairing in pairings.iter().filter(|_| self.file.is_some()) {
+        for pairing in pairings {
             let (peer, connection) = (peers.entry(key(pairing)).or_default(), &pairing.connection);
             peer.counters += &counters(connection);
             let watch = self.watches.get(&pairing.serial);

@@ -12,9 +12,10 @@ use clap::value_parser;
 use super::results::{Results, Sample};
 use crate::job::launcher::Placement;
 use crate::job::network::{Kind, Network};
-use crate::perf::rank::Benchmark;
+use crate::job::supervisor::supervise;
+use crate::perf::rank::{self, Benchmark};
 use crate::perf::report::Document;
-use crate::perf::{self, Setup, Workload};
+use crate::perf::{Setup, Workload};
 use crate::plugin::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD};
 
 #[derive(clap::Args)]
@@ -102,7 +103,7 @@ impl Trials {
             command.env_remove(SOCKET_THREADS).env_remove(SOCKETS_PER_THREAD).env_remove("NCCL_TESTS_MIN_BW");
             command.stdout(Stdio::null());
         };
-        let passed = perf::supervise(&benchmark, placement, net, as_labelled)?;
+        let passed = supervise(rank::SUBCOMMAND, &benchmark, placement, net, as_labelled)?;
         let document = serde_json::from_reader::<_, Document>(BufReader::new(json));
         let wrong = document.as_ref().map_or(0, |document| document.out_of_bounds.count);
         ensure!(wrong == 0, "it delivered {wrong} wrong values");

@@ -80,7 +80,10 @@ impl Flags {
     }
 
     fn placement_in(&self, env: Environment) -> Result<Placement> {
-        let (rank, ranks) = match (self.rank, launched(env)?) {
+        // An indexed Job of Kubernetes tells a pod its number, but not how many there are.
+        let job_index = env("JOB_COMPLETION_INDEX").and_then(|index| index.parse().ok());
+        let job_index = job_index.filter(|_| self.rendezvous.is_some() && env("WORLD_SIZE").is_none());
+        let (rank, ranks) = match (self.rank.or(job_index), launched(env)?) {
             (Some(rank), _) => (Some(rank), self.ranks.context("--rank needs --ranks, the size of the job")?),
             (None, Some((rank, ranks))) => {
                 let asked = self.ranks.unwrap_or(ranks);
@@ -191,6 +194,13 @@ mod tests {
     fn place(flags: &Flags, variables: &str) -> Result<Placement> {
         let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
         flags.placement_in(&|name| pairs().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
+    }
+
+    #[test]
+    fn a_pod_of_an_indexed_job_is_the_rank_of_its_index() {
+        let flags = Flags { ranks: Some(4), rank: None, rendezvous: Some("job-0.job".into()) };
+        let placement = place(&flags, "JOB_COMPLETION_INDEX=3").unwrap();
+        assert!(matches!(placement, Placement::Seated(Seat { rank: 3, ranks: 4, .. })));
     }
 
     fn seat(variables: &str) -> Seat {

@@ -4,6 +4,7 @@ mod hub;
 pub mod launcher;
 pub mod memory;
 pub mod network;
+pub mod supervisor;
 pub mod team;
 mod wire;
 

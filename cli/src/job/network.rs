@@ -7,6 +7,8 @@ use braid_testkit::network::{PRESETS, Preset, Profile};
 use clap::builder::PossibleValue;
 use clap::{ValueEnum, value_parser};
 
+use super::launcher::Placement;
+
 /// A value of `--net`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -80,8 +82,13 @@ fn rank_and_rate(text: &str) -> Result<(usize, u32), &'static str> {
 }
 
 impl Changes {
-    /// `unemulated` describes [`Kind::Host`].
-    pub fn networks(&self, kinds: &[Kind], ranks: usize, unemulated: &str) -> Result<Vec<Network>> {
+    pub fn networks(&self, kinds: &[Kind], placement: &Placement) -> Result<Vec<Network>> {
+        let (ranks, is_local) = (placement.ranks(), matches!(placement, Placement::Local(_)));
+        let unemulated = if is_local { "within one host" } else { "host network" };
+        ensure!(
+            is_local || kinds.iter().all(|&kind| kind == Kind::Host),
+            "an emulated network starts its own ranks: use it with --ranks, not under a launcher"
+        );
         let changes = !self.set.is_empty() || self.slower > 1 || self.slow_host.is_some();
         ensure!(
             !changes || kinds.iter().any(|&kind| kind != Kind::Host),

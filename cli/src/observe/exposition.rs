@@ -47,6 +47,9 @@ const HOST: &[Metric<Scan>] =
         ("processes_unreadable", "Processes whose counters are damaged or in an unknown format.", |it| {
             count(it.unreadable as u64)
         }),
+        ("exporter_blind", "1 if the exporter finds no job, and may be unable to see them.", |it| {
+            count(it.is_blind.into())
+        }),
     ];
 
 const INFO: &[Metric<Publisher>] = &[("process_info", "The plugin's version and I/O driver.", |_| count(1))];
@@ -105,13 +108,17 @@ const FLOW: &[Metric<Flow>] = &[
     ("flow_benched", "1 while the flow is passed over as a straggler.", |it| count(it.benched.into())),
 ];
 
-pub fn render(scan: &Scan, limits: Limits) -> String {
+pub fn render(scan: &Scan, limits: Limits, node: Option<&str>) -> String {
+    let node = node.map(|node| label("node", node));
     let (mut infos, mut processes, mut peers, mut flows) = (vec![], vec![], vec![], BTreeMap::new());
     // A process has two files only if it has loaded two copies of the plugin.
     for files in scan.publishers.chunk_by(|a, b| a.pid == b.pid).take(MOST_PROCESSES) {
         let first = &files[0];
-        let mut process = label("pid", &first.pid.to_string());
-        process.extend(first.rank.map(|rank| format!(",{}", label("rank", &rank.to_string()))));
+        let (pod, pid) =
+            (first.pod.as_ref().map(|pod| label("pod", pod)), label("pid", &first.pid.to_string()));
+        let rank = first.rank.map(|rank| label("rank", &rank.to_string()));
+        let process =
+            [node.clone(), pod, Some(pid), rank].into_iter().flatten().collect::<Vec<_>>().join(",");
         let about = &first.snapshot.process;
         infos.push((
             format!("{process},{},{}", label("version", &about.version), label("io", &about.io)),
@@ -134,7 +141,7 @@ pub fn render(scan: &Scan, limits: Limits) -> String {
     }
     let peers: Vec<_> = peers.iter().map(|(labels, peer)| (labels.clone(), peer)).collect();
     [
-        families(HOST, &[(String::new(), scan)]),
+        families(HOST, &[(node.unwrap_or_default(), scan)]),
         families(INFO, &infos),
         families(PROCESS, &processes),
         families(PEER, &peers),
@@ -197,7 +204,8 @@ mod tests {
     #[test]
     fn processes_past_the_limit_are_only_counted() {
         let publishers = (0..100).map(|pid| Publisher { pid, ..Publisher::default() }).collect();
-        let text = render(&Scan { publishers, ..Scan::default() }, Limits { max_peers: 1, max_flows: 0 });
+        let text =
+            render(&Scan { publishers, ..Scan::default() }, Limits { max_peers: 1, max_flows: 0 }, None);
         assert!(text.contains("\nbraid_processes 100\n"));
         assert_eq!(text.matches("braid_workers{").count(), MOST_PROCESSES);
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::exposition::{self, Limits};
-use super::{Selection, processes, server};
+use super::{Selection, processes, remote, server};
 
 /// The collector that reads the file runs as a user of its own.
 const WORLD_READABLE: u32 = 0o644;
@@ -27,6 +27,9 @@ pub struct Args {
     /// Serve /metrics at HOST:PORT. PORT alone is on loopback, and :PORT on every IPv4 address
     #[arg(long, value_name = "ADDRESS", conflicts_with = "textfile", value_parser = address)]
     listen: Option<String>,
+    /// Give every series this label `node`
+    #[arg(long, env = "NODE_NAME", value_name = "NAME")]
+    node: Option<String>,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -41,11 +44,20 @@ fn address(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let collect = || Ok(exposition::render(&processes::scan(&args.selection.pids)?, args.limits));
+    let (scan, node) =
+        (|| processes::scan(&args.selection.pids), args.node.as_deref().filter(|it| !it.is_empty()));
+    let collect = || Ok(exposition::render(&scan()?, args.limits, node));
+    if scan()?.is_blind {
+        eprintln!("braid: warning: {}", processes::BLIND);
+    }
     if let Some(address) = &args.listen {
         let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         eprintln!("braid: serving http://{}/metrics", listener.local_addr()?);
-        server::serve(&listener, &collect);
+        server::serve(&listener, &|path| match path {
+            "/metrics" => Some(collect()),
+            remote::PATH => Some(scan().and_then(|scan| remote::encode(&scan))),
+            _ => None,
+        });
     } else if let Some(path) = &args.textfile {
         let write = || replace(path, &collect()?).with_context(|| format!("cannot write {}", path.display()));
         write()?;

@@ -1,11 +1,17 @@
-//! `braid top` and `braid metrics`: two views of the counters that running jobs publish.
+//! `braid top`, `metrics` and `postmortem`: views of the counters that jobs publish and record.
 
 pub mod metrics;
+pub mod postmortem;
 pub mod top;
 
 mod exposition;
+mod history;
 mod processes;
+mod records;
+mod remote;
 mod server;
+mod table;
+mod verdict;
 
 use std::io::{ErrorKind, Write};
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Answers `GET /metrics`, on a fixed number of threads and within a fixed time.
+//! Answers a `GET` of each page, on a fixed number of threads and within a fixed time.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -14,7 +14,8 @@ const MOST_HEADERS: usize = 64;
 /// Keeps a lasting failure, such as a lack of descriptors, from spinning.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
-type Collect<'a> = &'a (dyn Fn() -> anyhow::Result<String> + Sync);
+/// Makes the page at a path, if there is one.
+type Collect<'a> = &'a (dyn Fn(&str) -> Option<anyhow::Result<String>> + Sync);
 
 pub fn serve(listener: &TcpListener, collect: Collect) {
     let work = || {
@@ -33,11 +34,11 @@ fn answer(mut stream: &TcpStream, collect: Collect) -> io::Result<()> {
     let request = read_request(stream)?;
     let request = request.as_ref().map(|(method, path)| (method.as_str(), path.as_str()));
     let (status, body) = match request {
-        Some(("GET" | "HEAD", "/metrics")) => match collect() {
-            Ok(text) => ("200 OK", text),
-            Err(error) => ("500 Internal Server Error", format!("{error:#}\n")),
+        Some(("GET" | "HEAD", path)) => match collect(path) {
+            Some(Ok(text)) => ("200 OK", text),
+            Some(Err(error)) => ("500 Internal Server Error", format!("{error:#}\n")),
+            None => ("404 Not Found", "The metrics are at /metrics.\n".into()),
         },
-        Some(("GET" | "HEAD", _)) => ("404 Not Found", "The metrics are at /metrics.\n".into()),
         Some(_) => ("405 Method Not Allowed", String::new()),
         None => ("400 Bad Request", String::new()),
     };

@@ -14,21 +14,16 @@ mod settings;
 mod sweep;
 mod workload;
 
-use std::io::BufReader;
-use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use braid_testkit::network::{Emulator, control};
-use braid_testkit::process::Ranks;
+use anyhow::Result;
 
-use crate::job::launcher::{self, DEFAULT_PORT, Placement, Seat};
+use crate::job::launcher::{self, Placement};
 use crate::job::network::{self, Kind, Network};
+use crate::job::supervisor::{Ticket, supervise};
 use crate::plugin::Choice;
-use rank::{Assignment, Benchmark, INTERFACE_VARIABLE, Stdin};
+use rank::Benchmark;
 pub use settings::Settings;
 pub use workload::Workload;
 
@@ -68,9 +63,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let network = networks[0].description.clone();
     let benchmark = Benchmark { workload, plugin, settings: setup.settings, network, json, in_place: true };
     if let Placement::Seated(seat) = placement {
-        return rank::serve(Assignment { seat, benchmark, quiet: false, stdin: None });
+        return rank::serve(Ticket::of_launcher(seat), &benchmark);
     }
-    let passed = supervise(&benchmark, &placement, &networks[0], |_| {})?;
+    let passed = supervise(rank::SUBCOMMAND, &benchmark, &placement, &networks[0], |_| {})?;
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -83,77 +78,10 @@ impl Setup {
         if let Some(flags) = workload.ignored_flags().filter(|_| placement.leads()) {
             eprintln!("braid: ignoring {flags}, which only concern a GPU");
         }
-        let unemulated = match placement {
-            Placement::Local(ranks) => {
-                workload.ensure_room(self.settings.shape(0, ranks), ranks)?;
-                "within one host"
-            }
-            Placement::Seated(_) => {
-                ensure!(
-                    kinds.iter().all(|&kind| kind == Kind::Host),
-                    "an emulated network starts its own ranks: use it with --ranks, not under a launcher"
-                );
-                "host network"
-            }
-        };
-        let networks = self.emulation.networks(kinds, placement.ranks(), unemulated)?;
+        if let Placement::Local(ranks) = placement {
+            workload.ensure_room(self.settings.shape(0, ranks), ranks)?;
+        }
+        let networks = self.emulation.networks(kinds, &placement)?;
         Ok((placement, networks))
     }
-}
-
-/// Runs this process's share of the ranks as children, and returns whether the benchmark passed.
-/// `adjust` has the last word on each rank's command.
-pub fn supervise(
-    benchmark: &Benchmark,
-    placement: &Placement,
-    network: &Network,
-    adjust: impl Fn(&mut Command),
-) -> Result<bool> {
-    let program = std::env::current_exe().context("cannot find this program's file")?;
-    let command = |seat: Seat, stdin: Option<(Stdin, OwnedFd)>| -> Result<Command> {
-        let quiet = seat.rank > 0 && matches!(placement, Placement::Local(_));
-        let (stdin, socket) = stdin.unzip();
-        let assignment = Assignment { seat, benchmark: benchmark.clone(), quiet, stdin };
-        let mut command = Command::new(&program);
-        command.arg("rank").arg(serde_json::to_string(&assignment)?);
-        command.stdin(socket.map_or(Stdio::null(), Stdio::from));
-        adjust(&mut command);
-        Ok(command)
-    };
-    let mut processes = Ranks::default();
-    let passes = |processes: Ranks| Ok(processes.wait(None)?.is_none());
-    match (placement, &network.profile) {
-        (Placement::Seated(seat), _) => processes.start(seat.rank, command(seat.clone(), None)?)?,
-        (&Placement::Local(ranks), None) => {
-            // Bound here and handed to rank 0, so that no other program can take the port between.
-            let listener =
-                TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
-            let port = listener.local_addr()?.port();
-            let mut stdin = Some((Stdin::Listener, listener.into()));
-            for rank in 0..ranks {
-                let seat = Seat { rank, ranks, host: Ipv4Addr::LOCALHOST.to_string(), port };
-                processes.start(rank, command(seat, stdin.take())?)?;
-            }
-        }
-        (&Placement::Local(ranks), Some(profile)) => {
-            let emulator = Emulator::new(profile.clone(), ranks, Some(DEFAULT_PORT))?;
-            let (socket, far_end) = UnixStream::pair()?;
-            let mut stdin = Some((Stdin::Emulator, far_end.into()));
-            for (rank, host) in emulator.hosts().iter().enumerate() {
-                let seat = Seat { rank, ranks, host: Emulator::address(0).to_string(), port: DEFAULT_PORT };
-                let mut command = command(seat, stdin.take())?;
-                command.env(INTERFACE_VARIABLE, emulator.interfaces().join(","));
-                host.place(command.env("NCCL_SOCKET_FAMILY", "AF_INET"))?;
-                processes.start(rank, command)?;
-            }
-            return std::thread::scope(|scope| {
-                // It serves until rank 0 ends. If it fails, the closed socket ends rank 0.
-                let emulator = &emulator;
-                let server = scope.spawn(move || control::serve(emulator, BufReader::new(&socket), &socket));
-                let passed = passes(processes);
-                server.join().expect("the emulator does not panic").and(passed)
-            });
-        }
-    }
-    passes(processes)
 }

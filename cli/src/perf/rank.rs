@@ -1,14 +1,11 @@
 //! The life of one rank: join, load the transport, connect, measure, leave.
 
-use std::net::TcpListener;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use braid_testkit::network::control::Client;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::engine::Engine;
@@ -17,11 +14,11 @@ use super::report::{Document, RankInfo, Report};
 use super::settings::Settings;
 use super::sweep;
 use super::workload::{Kind, Workload};
-use crate::job::launcher::Seat;
-use crate::job::team::{Team, Terms};
+use crate::job::supervisor::{Assignment, Ticket};
+use crate::job::team::Team;
 use crate::plugin::{Choice, Net};
 
-pub const INTERFACE_VARIABLE: &str = "NCCL_SOCKET_IFNAME";
+pub const SUBCOMMAND: &str = "rank";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// One benchmark of one transport. It is the same on all ranks.
@@ -37,60 +34,18 @@ pub struct Benchmark {
     pub in_place: bool,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Assignment {
-    pub seat: Seat,
-    pub benchmark: Benchmark,
-    /// Another process on the same terminal says why a run failed.
-    pub quiet: bool,
-    pub stdin: Option<Stdin>,
-}
-
-/// A socket that rank 0 is handed as its standard input.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Stdin {
-    /// The other ranks connect to it.
-    Listener,
-    /// It leads to the emulated network.
-    Emulator,
-}
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// An `Assignment` in JSON
-    assignment: String,
-}
-
-pub fn run(args: Args) -> Result<ExitCode> {
-    serve(serde_json::from_str(&args.assignment)?)
+pub fn run(assignment: Assignment) -> Result<ExitCode> {
+    let (ticket, benchmark) = assignment.open()?;
+    serve(ticket, &benchmark)
 }
 
 /// Call this before the process has a second thread.
-pub fn serve(assignment: Assignment) -> Result<ExitCode> {
-    let Assignment { seat, benchmark, quiet, stdin } = assignment;
-    // Ranks that meet on loopback are all on this host, and have no business on a real interface.
-    let unset = std::env::var_os(INTERFACE_VARIABLE).is_none_or(|name| name.is_empty());
-    let loopback = (unset && seat.is_on_loopback()).then(|| (INTERFACE_VARIABLE.into(), "lo".into()));
-    for (name, value) in loopback.iter().chain(&benchmark.plugin.environment) {
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var(name, value) };
-    }
-    // NCCL does the same, and an all-to-all over tuned sockets needs it.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-
-    let socket =
-        |kind| (stdin == Some(kind)).then(|| std::io::stdin().as_fd().try_clone_to_owned()).transpose();
-    let emulator = socket(Stdin::Emulator)?.map(|socket| Client(socket.into()));
-    let Benchmark { workload, settings, in_place, .. } = &benchmark;
-    let terms = Terms {
-        work: serde_json::to_string(&(VERSION, workload, settings.channels, in_place))?,
-        timeout: Duration::from_secs(settings.timeout),
-        quiet,
-        listener: socket(Stdin::Listener)?.map(TcpListener::from),
-    };
-    let team = Team::join(&seat, terms)?;
-    let passed = team.or_abort(take_part(&benchmark, &team, emulator))?;
+pub fn serve(ticket: Ticket, benchmark: &Benchmark) -> Result<ExitCode> {
+    let Benchmark { workload, plugin, settings, in_place, .. } = benchmark;
+    let channels = (settings.channels, settings.shape(0, 0).channels_per_peer);
+    let work = serde_json::to_string(&(VERSION, workload, channels, in_place))?;
+    let (team, emulator) = ticket.join(&plugin.environment, work, Duration::from_secs(settings.timeout))?;
+    let passed = team.or_abort(take_part(benchmark, &team, emulator))?;
     team.leave()?;
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -76,6 +76,13 @@ impl Running {
         self.text("out").lines().filter_map(pid).collect()
     }
 
+    /// Waits for a line with `marker` on standard error, and returns the rest of it.
+    pub fn line_after(&self, marker: &str) -> String {
+        let rest = || Some(self.text("err").split_once(marker)?.1.split_once('\n')?.0.to_owned());
+        wait_until(marker, || rest().is_some());
+        rest().unwrap()
+    }
+
     pub fn finish(mut self) -> Outcome {
         wait_until("the program ends", || self.child.try_wait().unwrap().is_some());
         Outcome { code: self.child.wait().unwrap().code(), out: self.text("out"), err: self.text("err") }

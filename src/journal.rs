@@ -1,0 +1,107 @@
+//! The last lines that the process logged, kept in memory for its record.
+
+use std::sync::{Mutex, MutexGuard};
+use std::thread::Thread;
+use std::time::SystemTime;
+
+use crate::sync::lock;
+
+const EVENTS_KEPT: usize = 32;
+/// Room for a failure's warning, with two long names in it.
+const LONGEST_TEXT: usize = 400;
+/// Trouble this old no longer explains what happens now: frameworks give up well within it.
+const STALE_AFTER_MS: u64 = 3_600_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Info,
+    Stall,
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// Since 1970.
+    pub at_ms: u64,
+    pub level: Level,
+    /// One line of printable ASCII.
+    pub text: String,
+}
+
+struct Journal {
+    pid: u32,
+    events: Vec<Event>,
+    follower: Option<Thread>,
+}
+
+static JOURNAL: Mutex<Journal> = Mutex::new(Journal { pid: 0, events: Vec::new(), follower: None });
+
+fn journal() -> MutexGuard<'static, Journal> {
+    let (mut journal, pid) = (lock(&JOURNAL), std::process::id());
+    // A forked child has neither its parent's past nor its threads.
+    if journal.pid != pid {
+        *journal = Journal { pid, events: Vec::new(), follower: None };
+    }
+    journal
+}
+
+/// The wall clock, by which the records of several hosts are put in order.
+pub fn unix_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
+impl Event {
+    pub(crate) fn new(at_ms: u64, level: Level, text: &str) -> Self {
+        let printable = |it: char| if it == ' ' || it.is_ascii_graphic() { it } else { '?' };
+        Self { at_ms, level, text: text.chars().take(LONGEST_TEXT).map(printable).collect() }
+    }
+}
+
+pub(crate) fn note(level: Level, text: &str) {
+    let mut journal = journal();
+    add(&mut journal.events, Event::new(unix_ms(), level, text));
+    if let Some(follower) = journal.follower.as_ref().filter(|_| level != Level::Info) {
+        follower.unpark();
+    }
+}
+
+/// Has `thread` unparked at each stall and warning.
+pub(crate) fn follow(thread: Thread) {
+    journal().follower = Some(thread);
+}
+
+pub(crate) fn events() -> Vec<Event> {
+    journal().events.clone()
+}
+
+/// One failure brings a flood of others, so trouble is dropped last, and from the middle.
+fn add(events: &mut Vec<Event>, event: Event) {
+    let stale_before = event.at_ms.saturating_sub(STALE_AFTER_MS);
+    events.push(event);
+    if events.len() > EVENTS_KEPT {
+        let dispensable = events.iter().position(|it| it.at_ms < stale_before || it.level == Level::Info);
+        events.remove(dispensable.unwrap_or(EVENTS_KEPT / 2));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_keeps_its_first_and_last_lines_until_they_are_stale() {
+        let mut events = vec![Event::new(0, Level::Info, "version")];
+        (1..=1000).for_each(|at_ms| add(&mut events, Event::new(at_ms, Level::Warning, "failed")));
+        assert_eq!((events.len(), events[0].at_ms, events[EVENTS_KEPT - 1].at_ms), (EVENTS_KEPT, 1, 1000));
+        add(&mut events, Event::new(1 + STALE_AFTER_MS, Level::Info, "not yet"));
+        assert_eq!(events[0].at_ms, 1);
+        add(&mut events, Event::new(2 + STALE_AFTER_MS, Level::Info, "now"));
+        assert_eq!((events[0].at_ms, &*events[EVENTS_KEPT - 1].text), (2, "now"));
+    }
+
+    #[test]
+    fn a_text_is_one_short_line() {
+        let text = Event::new(0, Level::Info, &"a b\n\x1bé".repeat(1000)).text;
+        assert!(text.starts_with("a b???a") && text.len() == LONGEST_TEXT);
+    }
+}
