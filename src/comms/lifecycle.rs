@@ -23,6 +23,9 @@ use crate::{VERSION, log};
 
 /// The last chance for those messages: enough to replace a flow several times over.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// Together they outlast a time slice that the lock's holder may have lost.
+const LOCK_RETRY: Duration = Duration::from_millis(1);
+const LOCK_ATTEMPTS: usize = 200;
 
 struct Plugin {
     running: Option<(Arc<Runtime>, Background)>,
@@ -114,7 +117,10 @@ fn deliver(prepare: impl Fn(&Pairing)) {
     if GENERATION.load(Relaxed) != descriptor::generation() {
         return;
     }
-    let runtime = try_lock(&PLUGIN).and_then(|plugin| Some(plugin.running.as_ref()?.0.clone()));
+    // Another thread may hold the lock for a moment, and this one for ever, if a signal led here.
+    let attempt = || try_lock(&PLUGIN).ok_or_else(|| std::thread::sleep(LOCK_RETRY)).ok();
+    let plugin = std::iter::repeat_with(attempt).take(LOCK_ATTEMPTS).flatten().next();
+    let runtime = plugin.and_then(|plugin| Some(plugin.running.as_ref()?.0.clone()));
     if let Some(runtime) = runtime {
         runtime.directory.pairings().iter().for_each(|pairing| prepare(pairing));
         if !runtime.is_settled(|_| true) {

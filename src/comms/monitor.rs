@@ -69,13 +69,13 @@ impl Monitor {
         ended: &[Arc<Pairing>],
         now: Time,
     ) {
-        for pairing in ended {
-            *self.ended.entry(key(pairing)).or_default() += &counters(&pairing.connection);
-        }
         pairings.sort_unstable_by_key(|pairing| pairing.serial);
         self.watch(&pairings, now);
         if self.file.is_none() && self.recorder.is_none() {
             return;
+        }
+        for pairing in ended {
+            *self.ended.entry(key(pairing)).or_default() += &counters(&pairing.connection);
         }
         let snapshot = Snapshot { process, peers: self.peers(&pairings, now) };
         let reading = Reading { snapshot, origin: Some(self.origin(pairings.iter().chain(ended))) };

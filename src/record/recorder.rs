@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
 
@@ -92,8 +92,7 @@ impl Drop for Recorder {
             let mut state = lock(&self.0.state);
             state.users -= 1;
             if state.users == 0 {
-                drop(state);
-                self.0.end();
+                self.0.end(state);
             }
         }
     }
@@ -101,7 +100,7 @@ impl Drop for Recorder {
 
 extern "C" fn at_exit() {
     if OWNER.load(Relaxed) == std::process::id() {
-        lock(&SHARED).clone().inspect(|shared| shared.end());
+        lock(&SHARED).clone().inspect(|shared| shared.end(lock(&shared.state)));
     }
 }
 
@@ -110,8 +109,7 @@ impl Shared {
         self.writer.get().map(Thread::unpark);
     }
 
-    fn end(&self) {
-        let mut state = lock(&self.state);
+    fn end(&self, mut state: MutexGuard<State>) {
         // A folder that was too slow for the last wait gets no other.
         let is_stuck = state.tried < state.asked;
         if !std::mem::replace(&mut state.status.ended, true) {

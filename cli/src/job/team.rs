@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
 
 use super::hub;
 use super::launcher::Seat;
@@ -21,6 +22,8 @@ const SPIN_LIMIT: Duration = Duration::from_millis(5);
 const REDIAL_DELAY: Duration = Duration::from_millis(20);
 /// One dead address of a name must not use up the time of the others.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// Any path passes segments of this size, so ranks can meet on a network whose MTU is wrong.
+const SEGMENT_BYTES: u32 = 536;
 
 pub struct Team {
     pub rank: usize,
@@ -177,6 +180,12 @@ fn listen(seat: &Seat) -> Result<TcpListener> {
     })
 }
 
+fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_tcp_mss(SEGMENT_BYTES)?;
+    socket.connect_timeout(&address.into(), DIAL_TIMEOUT).map(|()| socket.into())
+}
+
 fn dial(seat: &Seat, timeout: Duration) -> Result<TcpStream> {
     let Seat { host, port, .. } = seat;
     let deadline = Instant::now() + timeout;
@@ -184,9 +193,7 @@ fn dial(seat: &Seat, timeout: Duration) -> Result<TcpStream> {
         // The name is resolved each time, since that of a starting pod appears late.
         let attempt = (host.as_str(), *port).to_socket_addrs().and_then(|addresses| {
             let none = Err(io::ErrorKind::AddrNotAvailable.into());
-            addresses.fold(none, |so_far, address| {
-                so_far.or_else(|_| TcpStream::connect_timeout(&address, DIAL_TIMEOUT))
-            })
+            addresses.fold(none, |so_far, address| so_far.or_else(|_| connect(address)))
         });
         if attempt.is_ok() || Instant::now() >= deadline {
             let seconds = timeout.as_secs();

@@ -109,7 +109,11 @@ impl Probe {
         let many: Vec<_> = side_by_side(0..flows, |_| self.dial()).into_iter().flatten().collect();
         path.dead_flows += flows - many.len();
         path.many_flows_mbit = self.mbit(many, warm_up);
-        Ok(())
+        if path.mbit() > 0.0 {
+            Ok(())
+        } else {
+            Err(io::Error::other("a few bytes pass, and a stream does not"))
+        }
     }
 
     /// IP's and TCP's.
@@ -164,15 +168,17 @@ impl Probe {
 
     /// What the flows carry together, as the receiver counts it.
     fn mbit(&self, streams: Vec<TcpStream>, warm_up: Duration) -> f64 {
-        // No flow sends until all are being timed, or a request could be lost behind the others' bytes.
+        // No flow sends until all have asked, or a request could be lost behind the others' bytes.
         let ready = side_by_side(streams, |it| self.ask(&it, Request::Sink { warm_up }).map(|_| it));
+        let ready: Vec<_> = ready.into_iter().flatten().collect();
+        // The receiver's clock starts at the first byte, so each flow sends one before any can fill a queue.
+        ready.iter().for_each(|mut stream| _ = stream.write_all(&[0]));
         let (until, buffer) = (Instant::now() + 3 * warm_up, vec![0; BUFFER_BYTES]);
-        let counts = side_by_side(ready.into_iter().flatten(), |mut stream| -> io::Result<u64> {
+        let counts = side_by_side(ready, |mut stream| -> io::Result<u64> {
             stream.set_write_timeout(Some(TICK))?;
-            while Instant::now() < until {
-                // A flow that fails gives no count.
-                _ = stream.write(&buffer);
-            }
+            let goes_on =
+                |written: io::Result<_>| written.err().is_none_or(|it| it.kind() == ErrorKind::WouldBlock);
+            while Instant::now() < until && goes_on(stream.write(&buffer)) {}
             let mut count = [0; 8];
             stream.set_read_timeout(Some(COUNT_PATIENCE))?;
             stream.read_exact(&mut count).map(|()| u64::from_le_bytes(count))

@@ -50,7 +50,7 @@ impl Request {
 
 pub fn spawn(listener: TcpListener, token: u64) {
     thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
+        for stream in listener.incoming().flat_map(|it| it.inspect_err(|_| thread::sleep(TICK))) {
             // The measuring end reports whatever goes wrong.
             _ = thread::Builder::new().spawn(move || answer(&stream, token));
         }
@@ -73,6 +73,7 @@ fn answer(mut stream: &TcpStream, token: u64) -> io::Result<()> {
 }
 
 fn sink(mut stream: &TcpStream, warm_up: Duration) -> io::Result<()> {
+    stream.peek(&mut [0])?;
     let (started, mut buffer, mut counted) = (Instant::now(), vec![0; BUFFER_BYTES], 0_u64);
     stream.set_read_timeout(Some(TICK))?;
     while started.elapsed() < 3 * warm_up {
