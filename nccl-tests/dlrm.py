@@ -8,6 +8,7 @@ so any number of ranks computes the same model. recommender.py starts the ranks.
 import argparse
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -132,9 +133,10 @@ def train(steps: int, device: torch.device) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["nccl", "gloo"], required=True)
-    parser.add_argument("--folder", type=Path, required=True, help="for the rendezvous and losses.json")
-    for flag in ("--rank", "--ranks", "--steps"):
-        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--folder", type=Path, help="for the rendezvous and losses.json; not under torchrun")
+    parser.add_argument("--rank", type=int, default=os.environ.get("RANK", "0"))
+    parser.add_argument("--ranks", type=int, default=os.environ.get("WORLD_SIZE", "1"))
     args = parser.parse_args()
     device = torch.device("cpu")
     if args.backend == "nccl":
@@ -142,11 +144,13 @@ def main() -> None:
         torch.cuda.set_device(device)
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)
-    store = dist.FileStore(str(args.folder / "rendezvous"), args.ranks)
+    store = dist.FileStore(str(args.folder / "rendezvous"), args.ranks) if args.folder else None
     dist.init_process_group(args.backend, store=store, rank=args.rank, world_size=args.ranks)
     losses = train(args.steps, device)
-    if args.rank == 0:
+    if args.rank == 0 and args.folder:
         (args.folder / "losses.json").write_text(json.dumps(losses))
+    elif args.rank == 0:
+        print(f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f}")
     dist.destroy_process_group()
 
 

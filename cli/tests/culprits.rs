@@ -3,11 +3,13 @@
 mod common;
 
 use braid_testkit::network::{Emulator, Preset};
+use common::prometheus::{Prometheus, has};
 use common::*;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
+const DASHBOARD: &str = include_str!("../../deploy/helm/braid/files/dashboard.json");
 const HOSTS: usize = 6;
 const CULPRIT: usize = 3;
 
@@ -63,11 +65,32 @@ impl Job {
 
     #[track_caller]
     fn assert_blames(&self, cause: Option<&str>) {
+        let targets = self.addresses.split(' ').map(|url| url.split('/').nth(2).unwrap().to_owned());
+        let prometheus = has("prometheus").map(|()| Prometheus::scrape(&targets.collect::<Vec<_>>()));
         let expected = Vec::from_iter(cause.map(|cause| (CULPRIT as u64, cause.to_owned())));
         for source in [&self.addresses, "records"] {
             // The first seconds hold the start, in which ranks wait for each other at random.
             wait_until(&format!("{source} gives {expected:?}"), || {
                 self.verdict(source).as_ref() == Some(&expected)
+            });
+        }
+        // A frozen process is an alert only after half a minute, which promtool's test covers.
+        if let Some(prometheus) = prometheus.filter(|_| cause != Some("frozen")) {
+            let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+            for query in dashboard["panels"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["targets"][0]["expr"].as_str().unwrap())
+            {
+                wait_until(query, || !prometheus.query(query).is_empty());
+            }
+            let culprit = |it: &Value| {
+                let label = |name| it["metric"][name].as_str().unwrap().to_owned();
+                (label("rank").parse().unwrap(), label("cause"))
+            };
+            wait_until(&format!("the alerts are {expected:?}"), || {
+                prometheus.query("ALERTS{alertstate='firing'}").iter().map(culprit).eq(expected.clone())
             });
         }
     }

@@ -3,13 +3,13 @@
 mod common;
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use braid_testkit::process::Process;
+use common::prometheus::{Prometheus, has, listen, request};
 use common::{Running, braid, command, needs, plugin_library, run, signal, start, wait_until};
 use nccl_net_braid::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Snapshot};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -87,32 +87,8 @@ fn values(text: &str, start: &str) -> Vec<f64> {
     lines.map(|line| line.rsplit_once(' ').unwrap().1.parse().unwrap()).collect()
 }
 
-fn has(program: &str) -> Option<()> {
-    needs(program, command(program, "--version").output().ok().map(drop))
-}
-
-/// Starts a server on a port of the kernel's choosing, which it names in its log after `marker`.
-fn listen(command: &mut Command, marker: &str) -> (Process, String) {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let helper = Process::spawn(command.stdout(Stdio::null()).stderr(log.reopen().unwrap())).unwrap();
-    let mut port = None;
-    wait_until("the server listens", || {
-        let text = fs::read_to_string(&log).unwrap();
-        port = text.split_once(marker).and_then(|(_, rest)| Some(rest.split_once(['/', '\n'])?.0.to_owned()));
-        port.is_some()
-    });
-    (helper, format!("127.0.0.1:{}", port.unwrap()))
-}
-
 fn exporter(flags: &str) -> (Process, String) {
     listen(&mut braid(&format!("metrics --listen 0 {flags}")), "http://127.0.0.1:")
-}
-
-fn request(address: &str, line: &str) -> String {
-    let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
-    stream.write_all(format!("{line} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
-    stream.read_to_string(&mut response).unwrap();
-    response
 }
 
 /// Checks what `braid top --flows` shows of a job.
@@ -287,18 +263,13 @@ fn the_server_outlasts_silent_and_confused_clients() {
 }
 
 #[test]
-fn promtool_accepts_the_text_and_the_manual_s_rules() {
+fn promtool_accepts_the_text_and_the_alerts_fire_when_they_should() {
     let Some(()) = has("promtool") else { return };
     let (folder, (_holder, selection)) =
         (TempDir::new().unwrap(), publish(&snapshot([peer(AWKWARD_HOST, 1)])));
-    let page = include_str!("../../docs/monitoring.md");
-    let rules = page
-        .split("```")
-        .find_map(|block| block.strip_prefix("yaml\n").filter(|it| it.starts_with("groups")));
-    fs::write(folder.path().join("rules"), rules.unwrap()).unwrap();
     fs::write(folder.path().join("text"), metrics(&format!("{selection} --max-flows 9"))).unwrap();
-    let script = "promtool check metrics < text && promtool check rules rules";
-    run(command("sh", "-c").arg(script).current_dir(&folder)).passed();
+    let script = r#"promtool check metrics < text && promtool test rules "$0""#;
+    run(command("sh", "-c").arg(script).arg(common::fixture("alerts.yaml")).current_dir(&folder)).passed();
 }
 
 #[test]
@@ -306,22 +277,8 @@ fn prometheus_scrapes_a_job_and_reads_labels_back_unchanged() {
     let Some(()) = has("prometheus") else { return };
     let (job, (_holder, made_up)) = (Job::start(&[]), publish(&snapshot([peer(AWKWARD_HOST, 1)])));
     let (_exporter, target) = exporter(&format!("{} {made_up} --max-flows 4", job.selection()));
-    let folder = TempDir::new().unwrap();
-    let scrape =
-        format!("{{job_name: braid, scrape_interval: 1s, static_configs: [{{targets: ['{target}']}}]}}");
-    fs::write(folder.path().join("config"), format!("scrape_configs: [{scrape}]")).unwrap();
-    let mut server = command("prometheus", "--config.file=config --storage.tsdb.path=data");
-    server.arg("--web.listen-address=127.0.0.1:0").current_dir(&folder);
-    let (_prometheus, address) = listen(&mut server, "\"Listening on\" address=127.0.0.1:");
-
-    let series = |query: &str| {
-        let escaped: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
-        let response = request(&address, &format!("GET /api/v1/query?query={escaped}"));
-        // It answers in plain text until it is ready.
-        let answer: serde_json::Value =
-            serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap_or_default();
-        answer["data"]["result"].as_array().cloned().unwrap_or_default()
-    };
+    let prometheus = Prometheus::scrape(&[target]);
+    let series = |query| prometheus.query(query);
     wait_until("both ranks have a rate each way", || {
         series("rate(braid_peer_bytes_total[1m]) > 0").len() == 4
     });

@@ -15,7 +15,9 @@ def pod_spec():
 
     def render(folder):
         text = subprocess.check_output(["kubectl", "kustomize", MANIFESTS / folder])
-        (workload,) = (item for item in yaml.safe_load_all(text) if item["kind"] != "Service")
+        (workload,) = (
+            item for item in yaml.safe_load_all(text) if item["kind"] in ("DaemonSet", "Job", "Pod")
+        )
         return workload["spec"].get("template", workload)["spec"]
 
     return render

@@ -4,15 +4,20 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
+import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 CONTEXT = ROOT / "dist/image"
 PAYLOAD = CONTEXT / "amd64"
 LIBRARY = "libnccl-net-braid.so"
+VERSION = yaml.safe_load((ROOT / "deploy/helm/braid/Chart.yaml").read_text())["appVersion"]
+NAMES = ["braid", LIBRARY, "librccl-net-braid.so"]
+INSTALLED = sorted([*NAMES, "releases", f"releases/{VERSION}", *(f"releases/{VERSION}/{it}" for it in NAMES)])
 PATIENCE_S = 120
 
 
@@ -122,7 +127,7 @@ def test_daemonset_is_ready_only_once_installed_and_stops_on_sigterm(image, tmp_
     pod = subprocess.Popen(image.command("daemonset", tmp_path), stdin=subprocess.DEVNULL)
     try:
         until(lambda: image.is_ready("daemonset", tmp_path))
-        assert listing(tmp_path) == ["braid", "braid/braid", f"braid/{LIBRARY}"]
+        assert listing(tmp_path / "braid") == INSTALLED
         assert (tmp_path / "braid" / LIBRARY).read_bytes() == (PAYLOAD / LIBRARY).read_bytes()
     finally:
         for pid in list(descendants(pod.pid)):
@@ -141,17 +146,17 @@ def test_a_restart_rewrites_only_what_is_damaged(image, tmp_path):
     library, command = tmp_path / "braid" / LIBRARY, tmp_path / "braid/braid"
     untouched = command.stat().st_ino
     library.write_bytes(bytes(library.stat().st_size))
-    library.with_name(f".{LIBRARY}.new").write_text("left by a killed installer")
+    library.resolve().with_name(f".{LIBRARY}.new").write_text("left by a killed installer")
     assert not image.is_ready("daemonset", tmp_path)
     image.apply("daemonset", tmp_path)
     assert image.is_ready("daemonset", tmp_path)
     assert command.stat().st_ino == untouched
-    assert listing(tmp_path / "braid") == ["braid", LIBRARY]
+    assert listing(tmp_path / "braid") == INSTALLED
 
 
 def test_a_running_job_survives_an_upgrade_and_an_uninstall(image, next_image, tmp_path):
     image.apply("daemonset", tmp_path)
-    library = tmp_path / "braid" / LIBRARY
+    library = (tmp_path / "braid" / LIBRARY).resolve()
     referee = [ROOT / "nccl-tests/referee/referee", library, "--work", "verify", "--seconds", "10"]
 
     def mappings():
@@ -177,7 +182,7 @@ def test_a_full_disk_leaves_the_old_release_whole(image, next_image, tmp_path):
         next_image.assert_refuses("daemonset", tmp_path, "No space left on device")
         assert not next_image.is_ready("daemonset", tmp_path)
         assert image.is_ready("daemonset", tmp_path)
-        assert listing(tmp_path / "braid") == ["braid", LIBRARY]
+        assert listing(tmp_path / "braid") == INSTALLED
     finally:
         subprocess.run(["umount", tmp_path], check=True)
 
@@ -187,11 +192,46 @@ def test_it_is_the_default_only_while_asked(image, tmp_path):
     link.parent.mkdir()
     image.apply("daemonset", tmp_path)
     subprocess.run(["/sbin/ldconfig", "-n", link.parent], check=True)
-    assert not link.is_symlink() and not image.is_ready("default", tmp_path)
+    assert not os.path.lexists(link) and not image.is_ready("default", tmp_path)
     image.apply("default", tmp_path)
-    assert link.resolve() == tmp_path / "braid" / LIBRARY and image.is_ready("default", tmp_path)
+    assert link.read_bytes() == (PAYLOAD / LIBRARY).read_bytes() and image.is_ready("default", tmp_path)
     image.apply("daemonset", tmp_path)
-    assert not link.is_symlink()
+    assert not os.path.lexists(link)
+
+
+def test_the_default_gives_way_to_an_installer_that_copies_over_it(image, tmp_path):
+    image.apply("default", tmp_path)
+    (tmp_path / "tcpx.so").write_text("theirs")
+    subprocess.run(["cp", tmp_path / "tcpx.so", tmp_path / "lib64/libnccl-net.so"], check=True)
+    assert image.is_ready("daemonset", tmp_path)
+    image.assert_refuses("default", tmp_path, "is another plugin")
+    image.apply("uninstall", tmp_path)
+    assert (tmp_path / "lib64/libnccl-net.so").read_text() == "theirs"
+
+
+def test_the_last_release_stays_for_jobs_that_pin_it_and_for_a_rollback(tmp_path):
+    # As release 0.1.0 left the node.
+    (tmp_path / "braid").mkdir()
+    (tmp_path / "lib64").mkdir()
+    for name in NAMES[:2]:
+        (tmp_path / "braid" / name).write_text("old")
+        (tmp_path / "braid" / name).chmod(0o755)
+    (tmp_path / "lib64/libnccl-net.so").symlink_to(f"../braid/{LIBRARY}")
+
+    def install(*flags):
+        command = [PAYLOAD / "braid-installer", "install", tmp_path, "--default", *flags]
+        return subprocess.run(command, text=True, capture_output=True)
+
+    def are_old():
+        paths = [f"braid/{LIBRARY}", "braid/braid", "lib64/libnccl-net.so", f"braid/releases/0.1.0/{LIBRARY}"]
+        return [(tmp_path / path).read_bytes() == b"old" for path in paths]
+
+    assert install().returncode == 0 and are_old() == [False, False, False, True]
+    assert install("--use=v0.1.0").returncode == 0 and are_old() == [True] * 4
+    assert install("--use=0.1.0", "--check").returncode == 0 != install("--check").returncode
+    assert f"which has 0.1.0, {VERSION}" in install("--use=0.0.7").stderr and are_old() == [True] * 4
+    pinned = subprocess.check_output([tmp_path / f"braid/releases/{VERSION}/braid", "env"], text=True)
+    assert f"releases/{VERSION}" in pinned
 
 
 @pytest.mark.parametrize("kind", ["file", "link", "dangling link"])
@@ -231,19 +271,58 @@ def test_init_container_gives_the_workload_its_plugin(image, pod_spec, tmp_path)
     assert "NCCL_NET=Braid" in variables and str(tmp_path) in variables
 
 
+def run_two_pods(container, command, **variables):
+    """Returns the log of the first."""
+    env = {variable["name"]: variable.get("value") for variable in container["env"]} | variables
+    env |= {"MASTER_ADDR": "localhost", "NCCL_SOCKET_IFNAME": "lo", "PATH": os.environ["PATH"]}
+    pods = [subprocess.Popen(command, env=env | {"RANK": rank}, stdout=subprocess.PIPE) for rank in "01"]
+    try:
+        logs = [pod.communicate(timeout=PATIENCE_S)[0] for pod in pods]
+    finally:
+        for pod in pods:
+            pod.kill()
+    assert [pod.returncode for pod in pods] == [0, 0]
+    return logs[0].decode()
+
+
 def test_the_benchmarks_two_pods_meet(image, pod_spec, tmp_path):
     tmp_path.chmod(0o777)
     image.apply("benchmark", tmp_path)
     (container,) = pod_spec("benchmark")["containers"]
     command = command_on_volume(container, tmp_path)
     command[command.index("-e") + 1] = "1M"
-    env = {variable["name"]: variable.get("value") for variable in container["env"]}
-    env |= {"MASTER_ADDR": "localhost", "NCCL_SOCKET_IFNAME": "lo"}
-    pods = [subprocess.Popen(command, env=env | {"RANK": rank}, stdout=subprocess.PIPE) for rank in "01"]
-    try:
-        tables = [pod.communicate(timeout=PATIENCE_S)[0] for pod in pods]
-    finally:
-        for pod in pods:
-            pod.kill()
-    assert [pod.returncode for pod in pods] == [0, 0]
-    assert b"# Out of bounds values : 0 OK" in tables[0]
+    assert "# Out of bounds values : 0 OK" in run_two_pods(container, command)
+
+
+def test_the_surveys_pods_survey_and_then_compare_with_the_nodes_plugin(image, pod_spec, tmp_path):
+    tmp_path.chmod(0o777)
+    image.apply("survey", tmp_path)
+    (container,) = pod_spec("survey")["containers"]
+    command = [word.replace("-e 256M", "-e 64K") for word in command_on_volume(container, tmp_path)]
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    # A copy of Braid stands in for Fast Socket.
+    theirs = shutil.copy(PAYLOAD / LIBRARY, tmp_path / "libnccl-net.so")
+    libnccl = cache / "nccl-referee/libnccl-2.30.7.so"
+    log = run_two_pods(container, command, BRAID_LIBNCCL=libnccl, FAST_SOCKET=theirs)
+    assert all(text in log for text in ("2 hosts: round trip", "socket-1x16", "libnccl-net.so")), log
+
+
+def test_the_exporters_capabilities_are_enough_to_see_another_users_job(pod_spec):
+    (container,) = pod_spec("exporter")["containers"]
+    granted = "".join(f",+{it.lower()}" for it in container["securityContext"]["capabilities"]["add"])
+
+    def metrics(capabilities):
+        exporter = ["setpriv", f"--bounding-set=-all{capabilities}", PAYLOAD / "braid", "metrics"]
+        return subprocess.check_output(
+            [*exporter, f"--pid={','.join(map(str, descendants(job.pid)))}"], text=True
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        perf = [shutil.copy(PAYLOAD / "braid", folder), "perf", "all_reduce", "-e", "8", "-n", "50000000"]
+        with subprocess.Popen(perf, user=65534, group=65534, cwd="/", stdout=subprocess.DEVNULL) as job:
+            try:
+                until(lambda: list(descendants(job.pid)) and "braid_processes 2" in metrics(granted))
+                assert "braid_exporter_blind 1" in metrics("")
+            finally:
+                job.kill()

@@ -9,8 +9,12 @@ import time
 from pathlib import Path
 
 import pytest
+import yaml
 
 MANIFESTS = Path(__file__).resolve().parents[1] / "kubernetes"
+CHART = MANIFESTS.with_name("helm") / "braid"
+INSTALLER = MANIFESTS.parents[1] / "dist/image/amd64/braid-installer"
+TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/braid"
 ETCD, API = "http://127.0.0.1:2379", "https://127.0.0.1:6443"
 PATIENCE_S = 180
 
@@ -51,7 +55,7 @@ def add_node(name, labels):
         "kind": "Node",
         "metadata": {"name": name, "labels": labels | {"kubernetes.io/hostname": name}},
         "spec": {"taints": [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}]},
-        "status": {"allocatable": {"cpu": "48", "memory": "192Gi", "pods": "110"}},
+        "status": {"allocatable": {"cpu": "48", "memory": "192Gi", "pods": "110", "nvidia.com/gpu": "1"}},
     }
     kubectl("create", "--filename=-", stdin=json.dumps(node))
 
@@ -101,7 +105,7 @@ def cluster(tmp_path_factory):
             eventually(lambda namespace=namespace: kubectl("get", "serviceaccount/default", "-n", namespace))
         # The strictest level that Kubernetes defines.
         kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted")
-        yield
+        yield folder
 
 
 @pytest.mark.parametrize("folder", sorted(MANIFESTS.iterdir()), ids=lambda folder: folder.name)
@@ -138,3 +142,98 @@ def test_the_benchmark_takes_two_nodes_and_rank_0_has_the_name_that_rank_1_dials
     address = {"name": "MASTER_ADDR", "value": f"{first['hostname']}.{first['subdomain']}"}
     assert address in second["containers"][0]["env"]
     assert kubectl("get", f"service/{first['subdomain']}", "-o=jsonpath={.spec.clusterIP}") == "None"
+
+
+def test_the_start_up_taint_goes_once_braid_is_installed_and_no_other_does(cluster, pod_spec, tmp_path):
+    def taints():
+        return kubectl("get", "node/other-gpu", "-o=jsonpath={.spec.taints[*].key}").split()
+
+    apply(MANIFESTS / "taint")
+    kubectl("taint", "node/other-gpu", f"{TAINT}:NoSchedule")
+    pod, account = pod_spec("taint"), tmp_path / "secrets/kubernetes.io/serviceaccount"
+    account.mkdir(parents=True)
+    (account / "token").write_text(kubectl("create", "token", pod["serviceAccountName"], "-n=kube-system"))
+    (account / "ca.crt").write_text((cluster / "apiserver.crt").read_text())
+
+    def run_pod(root):
+        words = [word.replace("$(NODE_NAME)", "other-gpu") for word in pod["containers"][0]["args"]]
+        words = [str(root) if word == "/host/nvidia" else word for word in words if word != "--keep"]
+        mounted = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /var/run && exec "$@"', tmp_path]
+        env = os.environ | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+        return subprocess.run([*mounted, INSTALLER, *words], env=env).returncode
+
+    assert run_pod("/proc") != 0 and TAINT in taints()
+    assert run_pod(tmp_path) == 0 and taints() == ["nvidia.com/gpu"]
+    kubectl("delete", "--kustomize", MANIFESTS / "taint")
+
+
+def helm(*arguments):
+    done = subprocess.run(["helm", *arguments, "--namespace=kube-system"], text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def render(*values):
+    text = helm(
+        "template", CHART, "--set=image.repository=braid-installer", *(f"--set={it}" for it in values)
+    )
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text) if item}
+
+
+@pytest.mark.parametrize(
+    ("folder", "value", "name"),
+    [
+        ("daemonset", "default=false", "braid-installer"),
+        ("default", "default=true", "braid-installer"),
+        ("uninstall", "uninstall=true", "braid-installer"),
+        ("taint", "removeTaint=true", "braid-installer"),
+        ("exporter", "exporter.enabled=true", "braid-exporter"),
+    ],
+)
+def test_the_chart_runs_what_the_folders_do(pod_spec, folder, value, name):
+    def essence(pod):
+        for container in pod["containers"] + pod.get("initContainers", []):
+            container["image"] = container["image"].split(":")[0]
+            container.get("args", []).sort()
+            container.get("readinessProbe", {}).get("exec", {}).get("command", []).sort()
+        return {key: it for key, it in pod.items() if it and key not in ("affinity", "nodeSelector")}
+
+    assert essence(render(value)["DaemonSet", name]["spec"]["template"]["spec"]) == essence(pod_spec(folder))
+
+
+def test_the_chart_wraps_the_rules_the_dashboard_and_the_pod_monitor():
+    items = render("exporter.podMonitor=true", "exporter.rules=true", "exporter.dashboard=true")
+    assert items["PrometheusRule", "braid"]["spec"] == yaml.safe_load(
+        (CHART / "files/rules.yaml").read_text()
+    )
+    assert json.loads(items["ConfigMap", "braid-dashboard"]["data"]["braid.json"])["uid"] == "braid"
+    monitor = yaml.safe_load((MANIFESTS / "exporter/podmonitor.yaml").read_text())
+    assert items["PodMonitor", "braid-exporter"]["spec"] == monitor["spec"]
+    with pytest.raises(AssertionError, match="defualt"):
+        render("defualt=true")
+
+
+def test_the_chart_installs_and_rolls_back():
+    def arguments():
+        path = "-o=jsonpath={.spec.template.spec.containers[0].args}"
+        return kubectl("get", "daemonset/braid-installer", "-n=kube-system", path)
+
+    kubectl("delete", "--kustomize", MANIFESTS / "daemonset", "--ignore-not-found")
+    values = "image.repository=braid-installer,removeTaint=true,exporter.enabled=true,exporter.dashboard=true"
+    helm("install", "braid", CHART, f"--set={values}")
+    try:
+        eventually(lambda: assert_pods_on(["chosen-1", "chosen-2"], "braid-exporter"))
+        helm("upgrade", "braid", CHART, "--reuse-values", "--set=use=0.1.0")
+        assert "--use=0.1.0" in arguments()
+        helm("rollback", "braid")
+        assert "--use" not in arguments()
+    finally:
+        helm("uninstall", "braid")
+
+
+def test_the_job_within_the_jobset_is_accepted():
+    jobset = yaml.safe_load(MANIFESTS.with_name("examples").joinpath("jobset.yaml").read_text())
+    (workers,) = jobset["spec"]["replicatedJobs"]
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "workers"}} | workers["template"]
+    flags = ["--validate=strict", "--warnings-as-errors", "--dry-run=server", "--filename=-"]
+    assert "created" in kubectl("apply", *flags, stdin=json.dumps(job))

@@ -57,7 +57,10 @@ def test_job(job, plugin, release, flags, pytestconfig):
         pytest.skip("this release has no NCCL_OOB_NET_ENABLE")
     # Making communicators takes most of the time, so in a share Socket makes them once.
     control = flags if pytestconfig.getoption("whole") else f"{flags} --job once"
-    [socket], [braid] = job(["socket"], f"--nccl {release} {control}"), job([plugin], f"--nccl {release} {flags}")
+    [socket], [braid] = (
+        job(["socket"], f"--nccl {release} {control}"),
+        job([plugin], f"--nccl {release} {flags}"),
+    )
     assert "error" not in socket, socket
     assert "error" not in braid, braid
     assert braid["fds_grown"] <= 0

@@ -107,6 +107,12 @@ def test_every_package_has_the_same_library(arch, tmp_path):
     assert (DIST / "image" / ARCHITECTURES[arch] / Path(LIBRARY).name).read_bytes() == library
 
 
+def test_a_release_has_notes_and_needs_the_right_tag():
+    assert "##" not in (notes := (DIST / "NOTES.md").read_text()) and notes.strip()
+    wrong = subprocess.run([ROOT / "packaging/release", "--tag=v0.0.1"], text=True, capture_output=True)
+    assert wrong.returncode and "but Cargo.toml has" in wrong.stderr
+
+
 def test_tarball(tmp_path):
     with tarfile.open(only("*-x86_64.tar.gz")) as archive:
         assert all(entry.uid == 0 and entry.mode in (0o644, 0o755) for entry in archive)

@@ -1,6 +1,8 @@
 //! Runs the `braid` program as a user would, on loopback and within a time limit.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod prometheus;
+
 use std::fs::{File, read_to_string};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
