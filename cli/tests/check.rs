@@ -107,7 +107,7 @@ fn it_tells_what_nccl_would_load_here() {
     std::os::unix::fs::symlink(plugin_library(), home.path().join("libnccl-net-braid.so")).unwrap();
     assert_finds(&check_in(&home, &by_suffix).passed(), "ok", &["NCCL will use", "libnccl-net-braid.so"]);
     let by_path = [("NCCL_NET_PLUGIN", "./libnccl-net-braid.so")];
-    assert_finds(&check_in(&home, &by_path).passed(), "ok", &["NCCL 2.21 or later will use"]);
+    assert_finds(&check_in(&home, &by_path).passed(), "ok", &["NCCL 2.21 or later, except 2.27.3, will use"]);
     let outranked = [by_suffix[0], ("NCCL_NET", "Socket")];
     assert_finds(&check_in(&home, &outranked), "FAULT", &["NCCL_NET=\"Socket\"", "another transport"]);
 
