@@ -149,7 +149,7 @@ def test_the_start_up_taint_goes_once_braid_is_installed_and_no_other_does(clust
         return kubectl("get", "node/other-gpu", "-o=jsonpath={.spec.taints[*].key}").split()
 
     apply(MANIFESTS / "taint")
-    kubectl("taint", "node/other-gpu", f"{TAINT}:NoSchedule")
+    kubectl("taint", "node", "other-gpu", f"{TAINT}:NoSchedule")
     pod, account = pod_spec("taint"), tmp_path / "secrets/kubernetes.io/serviceaccount"
     account.mkdir(parents=True)
     (account / "token").write_text(kubectl("create", "token", pod["serviceAccountName"], "-n=kube-system"))
@@ -162,9 +162,11 @@ def test_the_start_up_taint_goes_once_braid_is_installed_and_no_other_does(clust
         env = os.environ | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
         return subprocess.run([*mounted, INSTALLER, *words], env=env).returncode
 
-    assert run_pod("/proc") != 0 and TAINT in taints()
-    assert run_pod(tmp_path) == 0 and taints() == ["nvidia.com/gpu"]
-    kubectl("delete", "--kustomize", MANIFESTS / "taint")
+    try:
+        assert run_pod("/proc") != 0 and TAINT in taints()
+        assert run_pod(tmp_path) == 0 and taints() == ["nvidia.com/gpu"]
+    finally:
+        kubectl("delete", "--kustomize", MANIFESTS / "taint")
 
 
 def helm(*arguments):
