@@ -31,13 +31,14 @@ struct Run {
 }
 
 impl BlackHole {
-    /// Notes a flow that was given up with data in flight. Returns whether the limit has fallen.
-    pub fn handle_stuck(&mut self, path_mtu: Option<u32>, progress: u64, now: Time) -> bool {
+    /// Notes a flow, opened at `born`, that was given up with data in flight. Returns whether the limit has fallen.
+    pub fn handle_stuck(&mut self, born: Time, path_mtu: Option<u32>, progress: u64, now: Time) -> bool {
         let ongoing = self.run.filter(|run| run.progress == progress && now < run.latest + SETBACK_LASTS);
         let first = ongoing.map_or(now, |run| run.first);
         let current = self.packet_limit.map(u32::from).or(path_mtu).unwrap_or(u32::MAX);
         let smaller = PACKET_SIZES.into_iter().find(|&size| u32::from(size) < current);
-        let steps = smaller.is_some() && now >= first + STEP_AFTER;
+        // Only a handshake since the trouble began shows that small packets pass.
+        let steps = smaller.is_some() && born >= first && now >= first + STEP_AFTER;
         self.run = Some(Run { progress, first: if steps { now } else { first }, latest: now });
         if steps {
             (self.packet_limit, self.limited_at) = (smaller, progress);
@@ -53,7 +54,8 @@ mod tests {
     fn limit(path_mtu: u32, stuck: &[(u64, u64)]) -> Option<u16> {
         let mut hole = BlackHole::default();
         for &(progress, millis) in stuck {
-            hole.handle_stuck(Some(path_mtu), progress, Time::from_millis(millis));
+            let now = Time::from_millis(millis);
+            hole.handle_stuck(now, Some(path_mtu), progress, now);
         }
         hole.packet_limit
     }
@@ -66,5 +68,13 @@ mod tests {
         assert_eq!(limit(9000, &[(0, 0), (0, 3000)]), None);
         assert_eq!(limit(1500, &[(0, 0), (0, 1000), (0, 1999)]), Some(1280));
         assert_eq!(limit(1500, &[(0, 0), (0, 1000), (0, 2000), (0, 3000)]), Some(576));
+    }
+
+    #[test]
+    fn a_flow_older_than_the_trouble_says_nothing_of_packet_sizes() {
+        let (mut hole, at) = (BlackHole::default(), Time::from_millis);
+        assert!(!hole.handle_stuck(at(0), Some(9000), 0, at(100)));
+        assert!(!hole.handle_stuck(at(99), Some(9000), 0, at(1100)));
+        assert!(hole.handle_stuck(at(100), Some(9000), 0, at(1100)));
     }
 }

@@ -337,8 +337,9 @@ impl<R: Region> Sender<R> {
                 // Only a flow that this end dialled, and so was told its queue, keeps to the limit.
                 let tests_limit =
                     |flow: &Flow| flow.queue.is_some() || self.black_hole.packet_limit.is_none();
-                let is_stuck = flows.get(id).is_some_and(|flow| self.holds_data(flow) && tests_limit(flow));
-                if is_stuck && self.black_hole.handle_stuck(host.path_mtu(id), self.queue.progress, now) {
+                if let Some(flow) = flows.get(id).filter(|flow| self.holds_data(flow) && tests_limit(flow))
+                    && self.black_hole.handle_stuck(flow.born, host.path_mtu(id), self.queue.progress, now)
+                {
                     // A flow's packet size is fixed by its handshake.
                     while let Some(id) = flows.find(|_| true) {
                         self.discard(flows, id, now);
