@@ -304,6 +304,7 @@ impl<R: Region> Endpoint<R> {
     pub fn handle_reset(&mut self, id: FlowId) {
         if let Some(flow) = self.flows.get_mut(id) {
             flow.inbox.was_reset = true;
+            self.flows.resume_reading();
         }
     }
 

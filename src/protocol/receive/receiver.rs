@@ -175,7 +175,8 @@ impl<R: Region> Receiver<R> {
     /// `None` if the flow is parked, or while another flow reads a contested message. Those reads take
     /// turns, so that the seal which completes the message is read after every byte of it.
     pub fn plan_read(&mut self, flow: &mut Flow) -> Option<ReadPlan<R>> {
-        let inbox = &mut flow.inbox;
+        // Only `resume_reading` ends a parking, since it tells the driver to watch the flow again.
+        let inbox = Some(&mut flow.inbox).filter(|inbox| !inbox.parked)?;
         // A read that ran past a sealed chunk's header could bring a resend out of turn.
         let staging = match (inbox.chunk(), inbox.bulk || self.received < self.sealed_started) {
             (Some(_), _) if inbox.sealed => 2 * HEADER_BYTES,
@@ -184,7 +185,6 @@ impl<R: Region> Receiver<R> {
         };
         // No resend can be stuck behind a parked message, since no receive is waiting for one.
         let is_early = self.received >= self.posted && !inbox.was_reset;
-        inbox.parked = false;
         if let Some((chunk, left)) = inbox.chunk().filter(|_| inbox.is_trusted())
             && let Some(index) = self.incomplete_index(chunk.message)
         {

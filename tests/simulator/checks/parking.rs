@@ -51,6 +51,31 @@ fn it_is_read_when_its_receive_is_posted() {
     assert_eq!(end.driver.endpoint.done(), 1);
 }
 
+/// A driver may have a read queued when it stops watching a flow, and it watches again only when told.
+#[test]
+fn its_flow_stays_parked_until_the_driver_is_told() {
+    let mut end = receiver(&Arc::default());
+    let flow = send(&mut end, 0, 1, SIZE);
+    assert!(is_parked_at(&mut end, flow, ms(0)));
+    end.driver.endpoint.handle_reset(end.sockets.open[1].flow);
+    send(&mut end, 1, 1, SIZE);
+    assert!(is_parked_at(&mut end, flow, ms(1)));
+    let endpoint = &mut end.driver.endpoint;
+    assert!(endpoint.poll_read(flow).is_none());
+    endpoint.post(Hollow(SIZE), ms(2));
+    assert_eq!(endpoint.poll_resumed(), Some(flow));
+}
+
+#[test]
+fn it_is_read_when_its_flow_is_reset() {
+    let mut end = receiver(&Arc::default());
+    let flow = send(&mut end, 0, 0, SIZE);
+    assert!(is_parked_at(&mut end, flow, ms(0)));
+    end.driver.endpoint.handle_reset(flow);
+    assert!(!is_parked_at(&mut end, flow, ms(1)));
+    assert!(end.sockets.open[0].incoming.is_empty());
+}
+
 #[test]
 fn it_does_not_hold_up_a_resend_behind_it() {
     let mut end = receiver(&Arc::default());
