@@ -232,11 +232,30 @@ impl Table {
     }
 
     /// `request` is null if the plugin wants the call repeated.
-    pub unsafe fn irecv(self, comm: Opaque, mut message: Message, request: &mut Opaque) -> Outcome {
-        let Message { data, bytes, region, parent } = &mut message;
+    pub unsafe fn irecv(self, comm: Opaque, message: Message, request: &mut Opaque) -> Outcome {
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.irecv_group(comm, [message], request) }
+    }
+
+    pub unsafe fn irecv_group<const N: usize>(
+        self,
+        comm: Opaque,
+        group: [Message; N],
+        request: &mut Opaque,
+    ) -> Outcome {
+        let (mut data, mut regions) = (group.map(|it| it.data), group.map(|it| it.region));
+        let (mut parents, mut tags) = (group.map(|it| it.parent), [0; N]);
+        let (count, data, tags, regions) =
+            (N as c_int, data.as_mut_ptr(), tags.as_mut_ptr(), regions.as_mut_ptr());
         by_abi!(self, table,
-            [V6 V7 V8 V9] => call!(table.irecv(comm, 1, data, &mut (*bytes as _), &mut 0, region, request)),
-            [V10 V11 V12] => call!(table.irecv(comm, 1, data, bytes, &mut 0, region, parent, request)),
+            [V6 V7 V8 V9] => {
+                let mut sizes = group.map(|it| it.bytes as _);
+                call!(table.irecv(comm, count, data, sizes.as_mut_ptr(), tags, regions, request))
+            },
+            [V10 V11 V12] => {
+                let mut sizes = group.map(|it| it.bytes);
+                call!(table.irecv(comm, count, data, sizes.as_mut_ptr(), tags, regions, parents.as_mut_ptr(), request))
+            },
         )
     }
 

@@ -86,6 +86,7 @@ fn a_mistaken_call_is_refused_and_harms_nothing() {
         );
         assert_eq!(send.register_as(&buffer, GPU_MEMORY).err(), Some(NET_INVALID_USAGE));
         assert_eq!(send.try_post(buffer.pointer(), 1 << 31, null_mut(), 0).err(), Some(NET_INVALID_USAGE));
+        assert_eq!(receive.try_post_group([&buffer; 2]), Err(NET_INVALID_USAGE));
         // Release 0.1.0's listen takes one comm, and its handle has no trailer.
         let mut old = decode(&nccl.listen(0).unwrap().1).encode().to_vec();
         nccl.connect(0, old.clone()).unwrap();
@@ -95,7 +96,7 @@ fn a_mistaken_call_is_refused_and_harms_nothing() {
         }
         exchange((send, receive), MIB, MIB);
     });
-    assert_eq!(rank.lines_with("WARN").len(), 10);
+    assert_eq!(rank.lines_with("WARN").len(), 11);
 }
 
 #[test]

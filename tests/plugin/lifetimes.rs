@@ -98,14 +98,16 @@ fn sends_that_a_socket_would_have_held_arrive_after_an_abort_or_an_exit() {
     const SIZE: usize = 100 * KIB;
     let network = Network::plain();
     network.near.run("tc qdisc add dev r0 root tbf rate 20mbit burst 16k limit 4m");
-    for (ending, count, zero_copy) in [
-        (Ending::Abort, 4, "off"),
-        (Ending::Abort, 4, "on"),
-        (Ending::Close, 1, "off"),
-        (Ending::Exit, 4, "off"),
+    const COPYING: Settings = &[("NCCL_BRAID_ZEROCOPY", "off")];
+    for (ending, count, settings) in [
+        (Ending::Abort, 4, COPYING),
+        (Ending::Abort, 4, &[("NCCL_BRAID_ZEROCOPY", "on")]),
+        // A bare close delivers only what the kernel has, and a worker may not have written yet.
+        (Ending::Close, 1, &[("NCCL_BRAID_ZEROCOPY", "off"), ("NCCL_BRAID_WORKERS", "0")]),
+        (Ending::Exit, 4, COPYING),
     ] {
         for is_posted in [true, false] {
-            let mut pair = Pair::on(&network, &[("NCCL_BRAID_ZEROCOPY", zero_copy)]);
+            let mut pair = Pair::on(&network, settings);
             pair.connect();
             let receive: fn(&mut Job, u64) = |job, count| {
                 let mut places: Vec<_> = (0..count).map(|_| Buffer::new(SIZE)).collect();

@@ -249,6 +249,18 @@ impl Comm {
         outcome.map(|()| request)
     }
 
+    /// Posts two receives as one request.
+    pub fn try_post_group(self, buffers: [&Buffer; 2]) -> Outcome<()> {
+        let group = buffers.map(|it| Message {
+            data: it.pointer(),
+            bytes: 1,
+            region: self.register(it),
+            parent: null_mut(),
+        });
+        let mut request = DIRTY;
+        call!(self.nccl, irecv_group(self.raw, group, &mut request))
+    }
+
     /// Registers a whole buffer and posts it.
     pub fn post(self, buffer: &Buffer) -> Request {
         self.try_post(buffer.pointer(), buffer.size, self.register(buffer), 0)
