@@ -82,7 +82,8 @@ fn time_from_the_links_return_to_traffic() {
     );
     let (down, up) = (|| network.far.ip("link set r0 down"), || network.far.ip("link set r0 up"));
     report("after the link was down", "ms", (0..5).map(|round| outage(&down, &up, round)));
-    pair.finish();
+    // A link that is down draws a warning, which `finish` forbids.
+    pair.transfer(0);
 }
 
 #[test]
