@@ -62,19 +62,28 @@ impl Case {
         let choices: Vec<_> =
             logs[0].lines().filter(|line| line.contains(&collective) && line.contains("-> Algo")).collect();
         let obeyed = !choices.is_empty() && choices.iter().all(|line| line.contains(&choice));
-        ensure!(obeyed, "NCCL did not run every {} as {} {}", self.collective(), self.algorithm, self.protocol);
+        ensure!(
+            obeyed,
+            "NCCL did not run every {} as {} {}",
+            self.collective(),
+            self.algorithm,
+            self.protocol
+        );
         if self.condition == Condition::Resets {
             ensure!(logs.iter().any(|log| log.contains(resets::NOTICE)), "no flow was reset");
         }
         if self.condition != Condition::ZeroCopy {
             return Ok(String::new());
         }
-        let said = |text| logs.iter().flat_map(|log| log.lines()).find_map(|line| Some(&line[line.find(text)?..]));
+        let said =
+            |text| logs.iter().flat_map(|log| log.lines()).find_map(|line| Some(&line[line.find(text)?..]));
         match (said(PINNED), said(REFUSED)) {
             (Some(_), None) => Ok(": the kernel took CUDA's pinned memory for zero-copy".into()),
             (Some(_), Some(refusal)) => Ok(format!(": zero-copy was used, but {refusal}")),
             (None, Some(refusal)) => Ok(format!(": NO ZERO-COPY: {refusal}")),
-            (None, None) if self.protocol == "LL" => Ok(": LL's messages are at most 64 KiB, and always copied".into()),
+            (None, None) if self.protocol == "LL" => {
+                Ok(": LL's messages are at most 64 KiB, and always copied".into())
+            }
             (None, None) => bail!("Braid never tried zero-copy"),
         }
     }
