@@ -182,6 +182,17 @@ fn flows_that_a_proxy_swallows_are_replaced() {
     pair.transfer(0);
 }
 
+/// The sender sees a late receiver, which is no fault, until it asks on a new flow.
+#[test]
+fn flows_that_a_proxy_swallows_with_the_credit_are_replaced() {
+    let pair = Pair::on_loopback(&[("NCCL_BRAID_TIMEOUT", "8")]);
+    let proxy = Proxy::between(&pair);
+    let pair = pair.idle(Traffic::Large);
+    pair.transfer(3);
+    proxy.deaf.store(proxy.accepted.load(Relaxed), Relaxed);
+    pair.transfer(8);
+}
+
 /// `TCP_INFO` succeeds and fills in nothing, as under gVisor.
 fn blank_tcp_info(_: &mut Job, (): ()) {
     let argument =

@@ -212,6 +212,10 @@ impl<R: Region> Sender<R> {
         flow.outbox.estimate.round_trip = handshake.map(|took| (took / 2).min(longest));
         flow.outbox.used_at = now;
         let rail = flow.rail;
+        // The credit may be caught in flows that a proxy swallows.
+        if flow.is_ping && self.queue.waits_for_receive() {
+            flows.send(id, Frame::Probe { filler: 0 }, self.queue.features, now);
+        }
         self.arrange(flows, rail);
     }
 
