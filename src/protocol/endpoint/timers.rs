@@ -55,7 +55,7 @@ impl<R: Region> Endpoint<R> {
         let progress = match &mut self.side {
             Side::Sender(sender) => {
                 sender.setback_at.take().inspect(|&at| self.liveness.handle_setback(at));
-                if sender.queue.waits_for_receive() {
+                if sender.queue.may_be_parked() {
                     self.liveness.excuse_waiting_flows();
                 }
                 sender.queue.progress

@@ -185,6 +185,11 @@ impl<R: Region> Queue<R> {
         self.done >= self.credit && self.done < self.posted()
     }
 
+    /// The same of the oldest that has yet to arrive, which may then be waiting in the receiver's socket.
+    pub fn may_be_parked(&self) -> bool {
+        self.received >= self.credit && self.has_undelivered()
+    }
+
     /// Takes in the receiver's counts. Returns whether they are news.
     pub fn handle_counts(
         &mut self,

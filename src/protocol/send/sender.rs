@@ -213,7 +213,7 @@ impl<R: Region> Sender<R> {
         flow.outbox.used_at = now;
         let rail = flow.rail;
         // The credit may be caught in flows that a proxy swallows.
-        if flow.is_ping && self.queue.waits_for_receive() {
+        if flow.is_ping && self.queue.may_be_parked() {
             flows.send(id, Frame::Probe { filler: 0 }, self.queue.features, now);
         }
         self.arrange(flows, rail);
