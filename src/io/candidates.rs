@@ -90,9 +90,9 @@ impl Candidates {
         !std::mem::replace(&mut self.list[index].has_connected, true)
     }
 
-    /// Notes what the kernel said of an open flow.
-    pub fn handle_error(&mut self, errno: i32) {
-        self.list[self.best].errno = Some(errno);
+    /// Notes what the kernel said of a dial on a route, or else of an open flow.
+    pub fn handle_error(&mut self, attempt: Option<usize>, errno: i32) {
+        self.list[attempt.unwrap_or(self.best)].errno = Some(errno);
     }
 
     pub fn forget_errors(&mut self) {

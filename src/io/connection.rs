@@ -176,9 +176,9 @@ impl State {
     /// Keeps the kernel's reason why a dial failed.
     pub fn handle_error(&mut self, id: FlowId, errno: i32) {
         if socket::is_about_the_path(errno)
-            && let Some(&mut Entry { rail, attempt: Some(route), .. }) = self.entry(id)
+            && let Some(&mut Entry { rail, attempt: attempt @ Some(_), .. }) = self.entry(id)
         {
-            self.rails[rail].list[route].errno = Some(errno);
+            self.rails[rail].handle_error(attempt, errno);
         }
     }
 
@@ -354,15 +354,7 @@ impl Connection {
                 .handle_timeout(&Machine { socket_of, routes: &self.routes, cpu_bound, spare_flows }, now);
             let has_advanced = std::mem::replace(done_at_timer, endpoint.done()) != endpoint.done();
             match endpoint.symptom() {
-                // An ICMP message does not end an open flow, and hosts send few, so dials may get none.
-                Some(Symptom::Unreachable(_)) => {
-                    for entry in entries.iter().flatten().filter(|entry| entry.attempt.is_none()) {
-                        entry
-                            .socket
-                            .take_path_error()
-                            .inspect(|&errno| rails[entry.rail].handle_error(errno));
-                    }
-                }
+                Some(Symptom::Unreachable(_)) => take_path_errors(entries, rails),
                 None if has_advanced => rails.iter_mut().for_each(Candidates::forget_errors),
                 _ => {}
             }
@@ -587,4 +579,14 @@ impl Connection {
 
 fn socket_of(entries: &[Option<Entry>], id: FlowId) -> Option<&Arc<Socket>> {
     entries.get(id.slot())?.as_ref().filter(|entry| entry.id == id).map(|entry| &entry.socket)
+}
+
+/// An ICMP message does not end an open flow, nor a dial if it arrives during a system call. Hosts send
+/// few, so every socket is asked.
+fn take_path_errors(entries: &[Option<Entry>], rails: &mut [Candidates]) {
+    for entry in entries.iter().flatten() {
+        if let Some(errno) = entry.socket.take_path_error() {
+            rails[entry.rail].handle_error(entry.attempt, errno);
+        }
+    }
 }

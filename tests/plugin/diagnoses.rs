@@ -72,6 +72,18 @@ fn an_icmp_reject_or_a_missing_route_is_named_early_and_in_the_error() {
     }
 }
 
+/// Hosts send few ICMP messages, and one that arrives during `connect` does not end the dial.
+#[test]
+fn a_lone_icmp_reject_is_named() {
+    require_root!();
+    let network = Network::plain();
+    network.far.reject_once("with icmp type host-prohibited");
+    network.far.discard(["meta l4proto tcp"]);
+    for warning in fails_to_connect(&network, SHORT) {
+        assert_mentions(&warning, &["No route to host"]);
+    }
+}
+
 #[test]
 fn an_icmp_reject_in_mid_job_is_named_while_sends_use_zero_copy() {
     require_root!();

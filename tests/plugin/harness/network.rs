@@ -94,6 +94,12 @@ impl Host {
         self.nft(&format!("add rule inet test arriving tcp flags & rst == 0 reject {how}"));
     }
 
+    pub fn reject_once(&self, how: &str) {
+        self.nft(&format!(
+            "add rule inet test arriving tcp flags syn limit rate 1/day burst 1 packets reject {how}"
+        ));
+    }
+
     pub fn discarded(&self) -> u64 {
         self.total("arriving", "packets", "")
     }
