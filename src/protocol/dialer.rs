@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::failure::Failure;
 use super::flow::{Action, Flow, Flows, Loss, Stage};
+use super::flow_id::FlowId;
 use super::handle::{HANDLE_BYTES, Handle, Trailer};
 use super::host::Time;
 
@@ -80,15 +81,28 @@ impl Dialer {
             if flows.is_full() || !may_dial() {
                 return Some(now + MAX_BACKOFF);
             }
-            let patient_until = Some(now + self.backoff(rail));
-            let flow = flows.add(rail, Stage::Dialing { patient_until }, &self.rails[rail].hello, now);
-            flows.actions.push_back(Action::Dial { flow, rail });
+            self.dial(flows, rail, now);
         }
         let deadline = |flow: &Flow| match flow.stage {
             Stage::Dialing { patient_until } => patient_until.or(Some(flow.born + ATTEMPT_LIFETIME)),
             Stage::Greeting | Stage::Open => None,
         };
         flows.iter().filter(|flow| flow.rail == rail).filter_map(deadline).min()
+    }
+
+    /// Dials a flow to hear the peer's Braid, whatever is on its way: a proxy may have swallowed that.
+    pub fn ping(&mut self, flows: &mut Flows, rail: usize, now: Time) {
+        if !flows.is_full() {
+            let id = self.dial(flows, rail, now);
+            flows.get_mut(id).into_iter().for_each(|flow| flow.is_ping = true);
+        }
+    }
+
+    fn dial(&mut self, flows: &mut Flows, rail: usize, now: Time) -> FlowId {
+        let patient_until = Some(now + self.backoff(rail));
+        let flow = flows.add(rail, Stage::Dialing { patient_until }, &self.rails[rail].hello, now);
+        flows.actions.push_back(Action::Dial { flow, rail });
+        flow
     }
 
     pub fn is_hopeless(flow: &Flow, now: Time) -> bool {

@@ -22,7 +22,7 @@ const DETECTION_LAG: Duration = Duration::from_secs(10);
 const REDIAL_GRACE: Duration = Duration::from_secs(1);
 /// A flow that swallows data is given up in about a second, so losses further apart are not one fault.
 pub(super) const SETBACK_LASTS: Duration = Duration::from_secs(3);
-/// A peer gets three pings before it is called unanswering, and they are at least a second apart.
+/// A peer gets two pings before it is called unanswering, and they are at least a second apart.
 const PING_SHARE: u32 = 4;
 
 #[derive(Debug, Default)]
@@ -40,8 +40,8 @@ pub(super) struct Liveness {
     opened_at: Option<Time>,
     unanswered_for: Duration,
     pinged_after: Duration,
-    /// When a ping that got through began, and when it did.
-    witness: Option<(Time, Time)>,
+    /// When the peer's Braid answered on some flow, while the comm made no progress.
+    witness: Option<Time>,
 }
 
 impl Liveness {
@@ -53,10 +53,9 @@ impl Liveness {
         self.setback_at = Some(now);
     }
 
-    pub fn handle_opened(&mut self, flow: &Flow, now: Time) {
+    pub fn handle_opened(&mut self, now: Time) {
         (self.opened_at, self.unanswered_for, self.pinged_after) =
             (Some(now), Duration::ZERO, Duration::ZERO);
-        self.witness = self.witness.or(flow.is_ping.then_some((flow.born, now)));
     }
 
     /// A receiver may leave a message in its socket until it posts the receive.
@@ -84,7 +83,9 @@ impl Liveness {
             return None;
         }
         self.pending_for = pending_for;
-        if flows.iter().any(|flow| flow.is_open() && flow.heard > previous) {
+        let heard = flows.iter().filter(|flow| flow.is_open()).map(|flow| flow.heard).max();
+        if heard > Some(previous) {
+            self.witness = self.witness.or(heard);
             (self.unanswered_for, self.pinged_after) = Default::default();
         } else {
             self.unanswered_for += step;
@@ -107,22 +108,23 @@ impl Liveness {
         (is_current && self.known_for > REDIAL_GRACE).then_some(self.troubled_for)
     }
 
-    /// The peer's Braid has answered a ping, so a flow that has waited since well before that is dead,
-    /// though a proxy on it acknowledges every byte.
+    /// The peer's Braid has answered on one flow, so another that has waited since well before that is
+    /// dead, though a proxy on it acknowledges every byte.
     fn mark_overtaken_flows(&mut self, flows: &mut Flows, now: Time) {
-        let Some((began, _)) = self.witness.take_if(|(_, opened)| now >= *opened + SILENT_AFTER) else {
-            return;
-        };
-        for flow in flows.iter_mut().filter(|flow| flow.is_open()) {
-            if flow.outbox.awaited().is_some_and(|(since, _)| since + SILENT_AFTER <= began) {
-                (flow.silent, self.setback_at) = (true, Some(now));
+        let Some(answered) = self.witness.take_if(|at| now >= *at + SILENT_AFTER) else { return };
+        for flow in flows.iter_mut() {
+            let since = if flow.is_greeting() { Some(flow.born) } else { flow.outbox.unanswered_since() };
+            if since.is_some_and(|since| since + SILENT_AFTER <= answered) {
+                flow.silent = true;
+                self.setback_at = flow.is_open().then_some(now).or(self.setback_at);
             }
         }
     }
 
     /// Whether to dial a flow just to hear the peer's Braid, whose silence is a warning at `limit`.
+    /// The pauses double, since each ping waits in the listen queue of a stopped peer.
     pub fn poll_ping(&mut self, limit: Duration) -> bool {
-        let is_due = self.unanswered_for >= self.pinged_after + ping_gap(limit);
+        let is_due = self.unanswered_for >= ping_gap(limit).max(2 * self.pinged_after);
         if is_due {
             self.pinged_after = self.unanswered_for;
         }

@@ -184,12 +184,11 @@ fn a_proxy_that_answers_for_a_silent_peer_draws_a_warning_and_no_error() {
     assert_eq!(pair.sender.progress().failure, None);
 }
 
-/// With more flows, the proxy may swallow a handshake. That looks like a stopped peer, and is only a warning.
-const ONE_PROXIED_FLOW: Settings = &[("NCCL_BRAID_TIMEOUT", "8"), ("NCCL_BRAID_MAX_FLOWS", "1")];
+const EARLY_PINGS: Settings = &[("NCCL_BRAID_TIMEOUT", "8")];
 
 #[test]
 fn flows_that_a_proxy_swallows_are_replaced() {
-    let pair = Pair::on_loopback(ONE_PROXIED_FLOW);
+    let pair = Pair::on_loopback(EARLY_PINGS);
     let proxy = Proxy::between(&pair);
     let pair = pair.streaming(Traffic::Mixed);
     proxy.deaf.store(proxy.accepted.load(Relaxed), Relaxed);
@@ -200,7 +199,7 @@ fn flows_that_a_proxy_swallows_are_replaced() {
 /// The sender sees a late receiver, which is no fault, until it asks on a new flow.
 #[test]
 fn flows_that_a_proxy_swallows_with_the_credit_are_replaced() {
-    let pair = Pair::on_loopback(ONE_PROXIED_FLOW);
+    let pair = Pair::on_loopback(EARLY_PINGS);
     let proxy = Proxy::between(&pair);
     let pair = pair.idle(Traffic::Large);
     pair.transfer(3);

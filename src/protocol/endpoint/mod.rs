@@ -398,7 +398,7 @@ impl<R: Region> Endpoint<R> {
 
     fn opened(&mut self, id: FlowId, rail: usize, handshake: Option<Duration>, now: Time) {
         self.dialer.handle_opened(rail);
-        self.flows.get(id).inspect(|flow| self.liveness.handle_opened(flow, now));
+        self.liveness.handle_opened(now);
         self.has_connected = true;
         if self.life == Life::Connecting {
             self.life = Life::Open;

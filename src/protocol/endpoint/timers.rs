@@ -102,13 +102,15 @@ impl<R: Region> Endpoint<R> {
     }
 
     fn dial(&mut self, host: &impl Host, now: Time) {
-        let (is_stranded, limit) = (self.flows.is_stranded(), self.unanswered_limit());
-        let pings = self.has_work() && self.life == Life::Open && self.liveness.poll_ping(limit);
-        let needs_a_flow = pings || (self.has_work() && is_stranded);
+        let is_waiting = self.has_work() && !matches!(self.life, Life::Answering { .. });
+        let pings = is_waiting && self.liveness.poll_ping(self.unanswered_limit());
+        let needs_a_flow = is_waiting && self.flows.is_stranded();
         for rail in 0..self.dialer.rails() {
+            if pings {
+                self.dialer.ping(&mut self.flows, rail, now);
+            }
             let (missing, rationed_by) = match (&self.side, self.life) {
-                (_, Life::Answering { .. }) => (0, None),
-                (Side::Sender(sender), Life::Open | Life::Closing { .. }) if !pings => {
+                (Side::Sender(sender), Life::Open | Life::Closing { .. }) => {
                     let (missing, optional) = sender.missing(&self.flows, rail, self.life == Life::Open, now);
                     (missing.max(needs_a_flow.into()), optional.then_some(sender))
                 }
@@ -118,9 +120,6 @@ impl<R: Region> Endpoint<R> {
             if let Some(at) = self.dialer.supply(&mut self.flows, rail, missing, may_dial, now) {
                 self.wake_by(at);
             }
-        }
-        for flow in self.flows.iter_mut().filter(|flow| pings && !is_stranded && !flow.is_open()) {
-            flow.is_ping = true;
         }
     }
 }

@@ -140,6 +140,11 @@ impl Outbox {
         Some((entry.queued_at.max(self.acked_at), entry.end - self.acked))
     }
 
+    /// Since when an acknowledgement is awaited, if TCP has meanwhile been seen with nothing in flight.
+    pub fn unanswered_since(&self) -> Option<Time> {
+        self.awaited().map(|(since, _)| since).filter(|&since| self.excused_at > since)
+    }
+
     pub(super) fn gather<R: Region>(&self, queue: &mut Queue<R>, batch: &mut Batch<R>) {
         batch.start = self.written;
         for entry in self.entries.range(self.first_unwritten()..) {

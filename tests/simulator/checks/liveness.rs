@@ -63,6 +63,25 @@ fn a_comm_makes_progress_or_fails_within_the_timeout() {
 }
 
 #[test]
+fn flows_that_a_proxy_swallows_are_replaced() {
+    for_each_seed(SEEDS, |seed| {
+        let mut random = Random(seed.rotate_left(29));
+        let mut scenario = random_scenario(seed, &mut random);
+        scenario.timeout = Some(ms(20_000));
+        scenario.incidents.clear();
+        scenario.faults.iter_mut().flatten().for_each(|(.., fault)| *fault = Fault::Swallowed);
+        // Each ping that is swallowed doubles the wait for the next.
+        scenario.faults.truncate(8);
+        if random.chance(0.7) {
+            scenario.incidents.push((ms(300) + random.time(ms(300)), Incident::All(Fault::Swallowed)));
+        }
+        let world = World::new(scenario).run(HOUR);
+        let outcome = [SENDER, RECEIVER].map(|end| world.callers[end].unfinished());
+        assert_eq!(outcome, [0, 0], "seed {seed}\n{}", world.kernel.describe());
+    });
+}
+
+#[test]
 fn a_black_hole_is_passed_with_the_largest_packets_that_fit() {
     for (mtu, limit, seconds) in [(1500, 1500, 4), (1450, 1280, 6), (600, 576, 8)] {
         for from in [Time::ZERO, ms(100)] {

@@ -23,6 +23,8 @@ pub enum Fault {
     Stall(Duration),
     /// It keeps a hundredth of its rate.
     Slow,
+    /// A proxy acknowledges every byte in both directions, and passes on nothing, not even a close.
+    Swallowed,
 }
 
 #[derive(Debug)]
@@ -88,6 +90,7 @@ pub struct Connection {
     pub sockets: [Socket; 2],
     /// No packet passes between these times.
     pub blocked: Option<(Time, Time)>,
+    pub swallowed: bool,
 }
 
 impl Connection {

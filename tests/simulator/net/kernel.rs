@@ -118,7 +118,16 @@ impl Kernel {
             sockets[side].fault = Some((byte, fault));
         }
         let blocked = Some((self.now, self.down_until[rail]));
-        let mut it = Connection { comm, rail, dialer, dialed_at: self.now, cap: None, sockets, blocked };
+        let mut it = Connection {
+            comm,
+            rail,
+            dialer,
+            dialed_at: self.now,
+            cap: None,
+            sockets,
+            swallowed: false,
+            blocked,
+        };
         if network.slow_one_in.is_some_and(|every| connection % every == 3) {
             it.set_cap(network.cap.unwrap_or(Cap::Shaped(network.rails[rail])).slower(10.0));
         } else if let Some(cap) = network.cap {
@@ -154,7 +163,8 @@ impl Kernel {
     }
 
     pub fn readable(&self, connection: usize, side: usize) -> usize {
-        self.connections[connection].sockets[side].receiver.readable()
+        let it = &self.connections[connection];
+        if it.swallowed { 0 } else { it.sockets[side].receiver.readable() }
     }
 
     pub fn read(&mut self, connection: usize, side: usize, most: usize) -> Stream {
@@ -232,6 +242,7 @@ impl Kernel {
             Fault::Slow => {
                 return it.set_cap(it.cap.unwrap_or(Cap::Shaped(self.network.rails[it.rail])).slower(100.0));
             }
+            Fault::Swallowed => return it.swallowed = true,
             Fault::Reset => return (0..2).for_each(|side| self.break_off(connection, side)),
             Fault::HalfReset | Fault::Silence => Duration::MAX,
             Fault::Stall(lasts) => lasts,
@@ -311,7 +322,9 @@ impl Kernel {
 
     /// Sends a side a FIN or a reset.
     fn cut(&mut self, connection: usize, side: usize) {
-        self.events.schedule(self.now + self.switch.delay, Event::Cut { connection, side });
+        if !self.connections[connection].swallowed {
+            self.events.schedule(self.now + self.switch.delay, Event::Cut { connection, side });
+        }
     }
 
     fn break_off(&mut self, connection: usize, side: usize) {
@@ -485,6 +498,13 @@ impl Kernel {
                     (socket.connected, socket.sender.round_trip) = (true, RoundTrip::new(now - it.dialed_at));
                 }
                 self.ready.push_back((connection, side));
+            }
+            Kind::Data(data) if it.swallowed => {
+                let (receiver, sender) = (&mut socket.receiver, &socket.sender);
+                let ack = receiver.handle_data(data);
+                let update =
+                    receiver.handle_read(receiver.readable(), sender.mss, sender.round_trip.smoothed, now);
+                self.send(Packet { connection, side, kind: Kind::Ack(update.unwrap_or(ack)) });
             }
             Kind::Data(_) if socket.closed || socket.error.is_some() => self.cut(connection, 1 - side),
             Kind::Data(data) => {
