@@ -73,15 +73,19 @@ pub(super) fn forget_stale_rates(flows: &mut Flows, after: Duration) {
     }
 }
 
-/// Tells each flow the median rate on its rail. Rails may differ, and are not compared.
+/// Tells each flow the median rate on its rail. Rails may differ, and are not compared, but one that
+/// has no rate is taken to match the fastest, so that it gets chunks to measure.
 pub(super) fn share_typical_rate(flows: &mut Flows, rail: usize) {
     let peers = on_rail(flows, rail).filter(|flow| flow.outbox.is_active());
     let mut rates = [0.0; MAX_FLOWS];
     let measured = rates.iter_mut().zip(peers.filter_map(|flow| flow.outbox.estimate.rate()));
     let typical = match measured.map(|(slot, rate)| *slot = rate).count() {
-        0 => {
-            flows.iter().map(|flow| flow.outbox.typical_rate).find(|&rate| rate > 0.0).unwrap_or(INITIAL_RATE)
-        }
+        0 => flows
+            .iter()
+            .map(|flow| flow.outbox.typical_rate)
+            .filter(|&rate| rate > 0.0)
+            .reduce(f64::max)
+            .unwrap_or(INITIAL_RATE),
         count => *rates[..count].select_nth_unstable_by(count / 2, f64::total_cmp).1,
     };
     flows.iter_mut().filter(|flow| flow.rail == rail).for_each(|flow| flow.outbox.typical_rate = typical);

@@ -91,3 +91,17 @@ fn a_quiet_standby_is_suspected_only_once_no_flow_is_active() {
             });
     assert_eq!(suspects, [None, Some(2), None]);
 }
+
+#[test]
+fn a_rail_whose_rate_is_forgotten_is_tried_at_that_of_the_fastest() {
+    for slow in 0..2 {
+        let mut comm = Comm::with_flows(2);
+        comm.flow(1).rail = 1;
+        comm.set_rate(slow, RATE / 100.0);
+        paths::share_typical_rate(&mut comm.flows, slow);
+        comm.flow(1 - slow).outbox.used_at = ms(101);
+        paths::forget_stale_rates(&mut comm.flows, ms(100));
+        paths::share_typical_rate(&mut comm.flows, slow);
+        assert_eq!(comm.flow(slow).outbox.typical_rate, RATE);
+    }
+}
