@@ -11,6 +11,10 @@ use crate::harness::*;
 /// Room for tables that keep their largest size. A leak of 50 bytes a cycle exceeds it in the long form.
 const HEAP_SLACK_KIB: usize = 480;
 
+/// An event loop keeps a large buffer for each transfer that it has had under way at once, and when it
+/// reaches its most is luck. Blocks of that size are kept off the heap, and count only as resident.
+const MAP_LARGE_BLOCKS: (&str, &str) = ("MALLOC_MMAP_THRESHOLD_", "65536");
+
 #[derive(Debug)]
 struct Usage {
     descriptors: usize,
@@ -58,10 +62,9 @@ fn fixed_workers() -> String {
 
 fn soak(length: Duration) {
     let network = capped();
-    // Each loop's transfer buffers grow in number up to a bound, so they count only as resident memory.
-    let large_blocks_apart = ("MALLOC_MMAP_THRESHOLD_", "65536");
-    let pair = Pair::on(&network, &[("NCCL_BRAID_WORKERS", &fixed_workers()), large_blocks_apart])
-        .streaming(Traffic::Mixed);
+    let pair =
+        Pair::on(&network, &[("NCCL_BRAID_WORKERS", &fixed_workers()), MAP_LARGE_BLOCKS, MAP_LARGE_BLOCKS])
+            .streaming(Traffic::Mixed);
     pair.receiver.wait_until_done(200);
     pair.pace(Duration::from_millis(10));
     let (before, start, mut random, mut faults) =
@@ -106,7 +109,7 @@ fn a_long_soak_under_mixed_faults() {
 }
 
 fn cycle(hundreds: usize) {
-    let rank = Rank::on_loopback(&[("NCCL_BRAID_WORKERS", &fixed_workers())]);
+    let rank = Rank::on_loopback(&[("NCCL_BRAID_WORKERS", &fixed_workers()), MAP_LARGE_BLOCKS]);
     let hundred_cycles = || {
         rank.run((), |job, ()| {
             let (message, place) = (Buffer::holding(0, 100 * KIB), Buffer::new(100 * KIB));

@@ -99,11 +99,16 @@ fn all_flows_are_replaced_when_they_turn_slow_at_once() {
 #[test]
 fn the_only_flow_is_replaced_when_it_turns_slow() {
     require_root!();
-    for (traffic, settings) in [(Traffic::Large, &[][..]), (Traffic::Small, &[]), (Traffic::Large, ONE_FLOW)]
+    // Among several, a slow flow could keep up with its share of the small messages, and rightly stay.
+    for (traffic, settings) in
+        [(Traffic::Large, &[][..]), (Traffic::Small, ONE_FLOW), (Traffic::Large, ONE_FLOW)]
     {
         let network = Network::plain();
         network.near.shape("r0", 800, |_| 800);
+        network.far.count("fast", "meta l4proto tcp");
         let pair = Pair::on(&network, settings).streaming(traffic);
+        // A flow is slow only beside a rate that was measured.
+        wait_until("a rate to be known", || network.far.counted("fast") > 4 * MIB as u64);
         survive(&network, &pair, &[Fault::Slowness], || flows_once_there_are(&network, 1));
     }
 }
