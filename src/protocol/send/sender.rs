@@ -178,7 +178,7 @@ impl<R: Region> Sender<R> {
             let sustained =
                 flow.outbox.estimate.sustained_rate(delivery.bytes, epoch(self.loss.round_trip), now);
             self.report.fastest = self.report.fastest.max(sustained.unwrap_or(0.0));
-            self.report.backlogged |= now > delivery.sent_at + 2 * self.loss.round_trip;
+            self.report.backlogged |= self.can_grow() && now > delivery.sent_at + 2 * self.loss.round_trip;
             self.budget.handle_delivered(delivery.bytes);
             self.loss.handle_delivery(flow, delivery, now);
             if flow.outbox.is_active() && flow.outbox.backlog() == 0 && self.queue.next_unsent().is_none() {
@@ -327,8 +327,9 @@ impl<R: Region> Sender<R> {
         self.scheduler.is_lone = self.wanted * self.rails == 1;
         self.scheduler.round_trip = self.loss.round_trip;
         // A trial's flows need chunks that the first has not taken. On a long path trials are slow to come.
-        let awaits_trial =
-            (self.share.flows == 0 || self.share.is_trial_due) && self.loss.round_trip < LONG_PATH / 2;
+        let awaits_trial = self.can_grow()
+            && (self.share.flows == 0 || self.share.is_trial_due)
+            && self.loss.round_trip < LONG_PATH / 2;
         self.scheduler.is_plain = self.scheduler.is_lone && !awaits_trial;
     }
 
@@ -367,6 +368,11 @@ impl<R: Region> Sender<R> {
         }) {
             self.discard(flows, id, now);
         }
+    }
+
+    /// Otherwise a trial would try nothing, and only make the interface forget its peak.
+    fn can_grow(&self) -> bool {
+        self.max_flows > self.rails
     }
 
     fn is_idle(&self, now: Time) -> bool {

@@ -78,6 +78,15 @@ fn flows_that_all_turn_slow_are_left_behind_whenever_that_happens() {
 }
 
 #[test]
+fn a_comm_that_may_have_one_flow_keeps_looking_for_a_fast_one() {
+    let mut scenario = Scenario { max_flows: 1, ..Scenario::stream(&vec![Message::of(MIB); 300]) };
+    (scenario.network.rails, scenario.incidents) = (vec![800e6], vec![(ms(500), Incident::All(Fault::Slow))]);
+    scenario.faults = [None].into_iter().chain([Some((SENDER, 0, Fault::Slow)); 10]).collect();
+    let finished = *World::survive(scenario).callers[RECEIVER].done_at.last().unwrap();
+    assert!(finished < ms(100_000), "{finished:?}, against 270 s on a slow flow");
+}
+
+#[test]
 fn lost_syns_do_not_wait_for_the_kernel() {
     let world = World::survive(Scenario { lost_syns: vec![0, 1, 2], ..Scenario::stream(&[Message::of(8)]) });
     assert!(world.callers[RECEIVER].done_at[0] < ms(100));
