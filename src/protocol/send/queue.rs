@@ -180,12 +180,8 @@ impl<R: Region> Queue<R> {
         self.admitted < self.posted().min(self.limit)
     }
 
-    /// Whether the oldest send that is not done has, for all that is known, no receive.
-    pub fn waits_for_receive(&self) -> bool {
-        self.done >= self.credit && self.done < self.posted()
-    }
-
-    /// The same of the oldest that has yet to arrive, which may then be waiting in the receiver's socket.
+    /// Whether the oldest message that has yet to arrive has, for all that is known, no receive. It may
+    /// then be waiting in the receiver's socket.
     pub fn may_be_parked(&self) -> bool {
         self.received >= self.credit && self.has_undelivered()
     }

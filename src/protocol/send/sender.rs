@@ -89,7 +89,7 @@ impl<R: Region> Sender<R> {
 
     pub fn waiting_for(&self) -> Wait {
         // Credit comes with acknowledgements, so it is stale while the network holds those up.
-        match (self.queue.done < self.queue.posted(), self.queue.waits_for_receive() && !self.is_held_up) {
+        match (self.queue.done < self.queue.posted(), self.queue.may_be_parked() && !self.is_held_up) {
             (false, _) => Wait::Nothing,
             (true, true) => Wait::Peer,
             (true, false) => Wait::Network,

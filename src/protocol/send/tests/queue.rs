@@ -35,3 +35,16 @@ fn larger_sends_are_copied_for_replay_up_to_32_mib() {
     while comm.queue.can_finish_early() && comm.queue.finish_early() {}
     assert_eq!(comm.queue.done, 32);
 }
+
+#[test]
+fn a_lost_send_that_is_done_is_not_taken_for_a_late_receiver() {
+    let waits = [0, 1].map(|credit| {
+        let mut comm = Comm::with_flows(1);
+        comm.queue.handle_counts(0, credit, &mut Tally::default()).unwrap();
+        comm.send(0, KIB, Time::ZERO);
+        comm.send(0, MIB, Time::ZERO);
+        comm.queue.complete();
+        (comm.queue.done, comm.queue.may_be_parked())
+    });
+    assert_eq!(waits, [(1, true), (1, false)]);
+}
