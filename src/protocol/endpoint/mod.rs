@@ -302,7 +302,8 @@ impl<R: Region> Endpoint<R> {
 
     /// Notes that a flow can carry no more answers, though it may still hold bytes to read.
     pub fn handle_reset(&mut self, id: FlowId) {
-        if let Some(flow) = self.flows.get_mut(id) {
+        // A flow that was reset is never parked again, so once is enough.
+        if let Some(flow) = self.flows.get_mut(id).filter(|flow| !flow.inbox.was_reset) {
             flow.inbox.was_reset = true;
             self.flows.resume_reading();
         }
