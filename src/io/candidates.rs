@@ -27,7 +27,7 @@ pub(super) struct Candidates {
     pub chosen: Interface,
     pub list: Vec<Candidate>,
     /// The route of every dial while the comm has a flow.
-    best: usize,
+    pub best: usize,
     latest: usize,
     stranded_since: Option<Time>,
     longest_head_start: Duration,

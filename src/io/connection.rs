@@ -427,7 +427,11 @@ impl Connection {
     }
 
     fn dial(&self, state: &mut State, id: FlowId, rail: usize) {
-        let route = state.rails[rail].choose(state.endpoint.is_stranded(), clock::now());
+        // A peer that is only stopped must not be sought on another network.
+        let route = match state.endpoint.is_ping(id) {
+            true => state.rails[rail].best,
+            false => state.rails[rail].choose(state.endpoint.is_stranded(), clock::now()),
+        };
         let (candidate, limit) = (&mut state.rails[rail].list[route], state.endpoint.packet_limit());
         match Socket::dial(&candidate.route, self.options, limit.map(|(bytes, _)| bytes)) {
             Ok(socket) => self.attach(state, id, rail, Some(route), socket),

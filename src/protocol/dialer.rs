@@ -131,6 +131,8 @@ impl Dialer {
             self.rails[flow.rail].failures = self.rails[flow.rail].failures.saturating_add(1);
         }
         match loss {
+            // A handshake may be waiting for a stopped peer, and the comm can do without a ping.
+            _ if flow.is_ping => None,
             Loss::Refused if stranded => {
                 let run = &mut self.rails[flow.rail].refused;
                 let ongoing = run.filter(|run| now < run.1 + REFUSAL_GAP);
@@ -161,5 +163,25 @@ fn is_promising(flow: &Flow) -> bool {
         Stage::Dialing { patient_until } => patient_until.is_some(),
         Stage::Greeting => !flow.silent,
         Stage::Open => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Role;
+
+    #[test]
+    fn a_shortage_fails_a_comm_that_needs_a_flow_and_not_one_that_only_pings() {
+        let addresses = vec![([127, 0, 0, 1], 1).into()];
+        let handle = Handle { role: Role::Sender, rail: 0, token: [0; _], addresses, host: String::new() };
+        let failures = [false, true].map(|is_ping| {
+            let (mut dialer, mut flows) = (Dialer::new(&handle, &Trailer::default(), 1), Flows::default());
+            let id = dialer.dial(&mut flows, 0, Time::ZERO);
+            let mut flow = flows.close(id, false).unwrap();
+            flow.is_ping = is_ping;
+            [Time::ZERO, EXHAUSTED_FOR].map(|now| dialer.handle_loss(&flow, Loss::Exhausted(24), true, now))
+        });
+        assert_eq!(failures, [[None, Some(Failure::Exhausted(24))], [None, None]]);
     }
 }

@@ -40,8 +40,8 @@ pub(super) struct Liveness {
     opened_at: Option<Time>,
     unanswered_for: Duration,
     pinged_after: Duration,
-    /// When the peer's Braid answered on some flow, while the comm made no progress.
-    witness: Option<Time>,
+    /// When the peer's Braid answered on some flow while the comm made no progress, and when a check saw it.
+    witness: Option<(Time, Time)>,
 }
 
 impl Liveness {
@@ -85,7 +85,7 @@ impl Liveness {
         self.pending_for = pending_for;
         let heard = flows.iter().filter(|flow| flow.is_open()).map(|flow| flow.heard).max();
         if heard > Some(previous) {
-            self.witness = self.witness.or(heard);
+            self.witness = self.witness.or(heard.zip(Some(now)));
             (self.unanswered_for, self.pinged_after) = Default::default();
         } else {
             self.unanswered_for += step;
@@ -111,10 +111,12 @@ impl Liveness {
     /// The peer's Braid has answered on one flow, so another that has waited since well before that is
     /// dead, though a proxy on it acknowledges every byte.
     fn mark_overtaken_flows(&mut self, flows: &mut Flows, now: Time) {
-        let Some(answered) = self.witness.take_if(|at| now >= *at + SILENT_AFTER) else { return };
+        let Some((answered, _)) = self.witness.take_if(|(_, seen)| now >= *seen + SILENT_AFTER) else {
+            return;
+        };
         for flow in flows.iter_mut() {
             let since = if flow.is_greeting() { Some(flow.born) } else { flow.outbox.unanswered_since() };
-            if since.is_some_and(|since| since + SILENT_AFTER <= answered) {
+            if since.is_some_and(|since| since.max(flow.heard) + SILENT_AFTER <= answered) {
                 flow.silent = true;
                 self.setback_at = flow.is_open().then_some(now).or(self.setback_at);
             }

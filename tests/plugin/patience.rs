@@ -127,3 +127,17 @@ fn a_long_outage_is_no_error_with_no_work_pending_or_no_timeout() {
     idle.transfer(10);
     idle.finish();
 }
+
+#[test]
+fn a_stopped_listener_is_not_sought_on_another_network() {
+    require_root!();
+    let network = Network::with_links(&[&["192.0.2.#/24"], &["198.51.100.#/24"]]);
+    network.far.count("elsewhere", "iifname r1 meta l4proto tcp");
+    let pair = Pair::on(&network, &[("NCCL_BRAID_TIMEOUT", "4")]);
+    let handle = pair.receiver.listen();
+    pair.receiver.signal(Signal::SIGSTOP);
+    let connecting = pair.sender.start_connect(handle);
+    wait_until("three pings", || network.near.flows().len() > 3);
+    pair.receiver.signal(Signal::SIGCONT);
+    assert_eq!((connecting.wait(), network.far.counted("elsewhere")), (Ok(()), 0));
+}

@@ -199,6 +199,11 @@ impl<R: Region> Endpoint<R> {
         self.flows.is_stranded()
     }
 
+    /// Whether a flow is dialled only to hear whether the peer runs.
+    pub(crate) fn is_ping(&self, id: FlowId) -> bool {
+        self.flows.get(id).is_some_and(|flow| flow.is_ping)
+    }
+
     /// Before a [`close`](Self::close) at which the buffers are still whole: copies the first sends
     /// that are not done, so that they arrive all the same.
     #[doc(hidden)]

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use super::fixture::{Comm, KIB, MIB, ms, us};
 use crate::protocol::Time;
+use crate::protocol::liveness::Liveness;
 use crate::protocol::send::loss::LossDetector;
 use crate::protocol::send::outbox::Standing;
 
@@ -142,4 +143,19 @@ fn probes_back_off_to_half_a_second() {
     let loss = LossDetector::default();
     let next = [0, 30, 400, 600].map(|last| loss.next_probe(Time::ZERO, ms(last), ms(2)));
     assert_eq!(next, [2, 60, 800, 1100].map(ms));
+}
+
+#[test]
+fn a_flow_that_tcp_has_emptied_is_dead_if_the_peer_answers_only_on_another() {
+    let dead = [(1, true), (0, true), (1, false)].map(|(answering, is_emptied)| {
+        let (mut comm, mut liveness) = (Comm::with_flows(2), Liveness::default());
+        comm.send(0, MIB, ms(1));
+        comm.flow(0).outbox.excused_at = ms(if is_emptied { 900 } else { 0 });
+        comm.flow(answering).heard = ms(1100);
+        [1500, 2000, 2500].map(|now| {
+            liveness.check(&mut comm.flows, &comm.kernel, 0, ms(now));
+            comm.flow(0).silent
+        })
+    });
+    assert_eq!(dead, [[false, false, true], [false; 3], [false; 3]]);
 }
