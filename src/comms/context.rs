@@ -9,7 +9,7 @@ use super::monitor;
 use super::runtime::Runtime;
 use crate::error::{Class, Result};
 use crate::log;
-use crate::protocol::Role;
+use crate::protocol::{Endpoint, Role};
 use crate::stats::Counters;
 use crate::sync::lock;
 
@@ -54,6 +54,7 @@ impl Context {
         let side =
             if pairing.connection.role == Role::Sender { &mut ledger.sent } else { &mut ledger.received };
         *side += &monitor::counters(&pairing.connection);
+        side.bytes += pairing.connection.inspect(Endpoint::unconfirmed_bytes).unwrap_or_default();
         (ledger.open, ledger.closed) = (ledger.open - 1, ledger.closed + 1);
         // Without `finalize`, the last close is the nearest thing to a communicator's end.
         if ledger.open == 0 && self.communicator.is_none() {

@@ -172,7 +172,8 @@ fn the_summary_line_counts_what_was_moved() {
         rank.run(abi, |job, abi| {
             job.plugin = Some(Nccl::load(abi).init());
             let (send, receive) = job.nccl().connect_to_self();
-            [7, 100_000].into_iter().for_each(|size| exchange((send, receive), size, MIB));
+            // Nothing acknowledges the last before the close.
+            [100_000, 7].into_iter().for_each(|size| exchange((send, receive), size, MIB));
             job.comms = vec![send, receive];
             job.destroy();
         });

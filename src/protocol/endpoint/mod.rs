@@ -464,6 +464,11 @@ impl<R: Region> Endpoint<R> {
         self.tally.at(now)
     }
 
+    /// What the tally lacks of the sends that are done, since it counts them when they are acknowledged.
+    pub(crate) fn unconfirmed_bytes(&self) -> u64 {
+        if let Side::Sender(sender) = &self.side { sender.queue.unconfirmed_bytes() } else { 0 }
+    }
+
     pub fn flows(&self) -> impl Iterator<Item = FlowReport> {
         self.flows.iter().filter(|flow| flow.is_open()).map(|flow| FlowReport {
             id: flow.id,

@@ -175,6 +175,11 @@ impl<R: Region> Queue<R> {
         self.bytes(self.received..self.admitted)
     }
 
+    /// The bytes of sends that are done, and not yet acknowledged.
+    pub fn unconfirmed_bytes(&self) -> u64 {
+        self.bytes(self.received.min(self.done)..self.done)
+    }
+
     /// Whether flow control holds a message back.
     pub fn is_blocked(&self) -> bool {
         self.admitted < self.posted().min(self.limit)
