@@ -138,9 +138,11 @@ impl Liveness {
         Some(self.unanswered_for).filter(|&time| time >= limit.max(2 * ping_gap(limit)))
     }
 
-    /// Whether the last check found no flow answered, and none has opened since.
+    /// Whether the last check found no flow answered, nor the peer heard, and none has opened since.
     pub fn is_silent(&self) -> bool {
-        self.silent_at == Some(self.checked) && self.opened_at < self.silent_at
+        self.silent_at == Some(self.checked)
+            && self.opened_at < self.silent_at
+            && !self.unanswered_for.is_zero()
     }
 
     /// Whether handshakes pass and data does not.

@@ -159,3 +159,15 @@ fn a_flow_that_tcp_has_emptied_is_dead_if_the_peer_answers_only_on_another() {
     });
     assert_eq!(dead, [[false, false, true], [false; 3], [false; 3]]);
 }
+
+#[test]
+fn a_peer_that_is_heard_is_not_called_silent_for_what_is_in_flight() {
+    let silent = [0, 400].map(|heard| {
+        let (mut comm, mut liveness) = (Comm::with_flows(1), Liveness::default());
+        comm.kernel.silences.insert(0, ms(5));
+        comm.flow(0).heard = ms(heard);
+        liveness.check(&mut comm.flows, &comm.kernel, 0, ms(500));
+        liveness.is_silent()
+    });
+    assert_eq!(silent, [true, false]);
+}
