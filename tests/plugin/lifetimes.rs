@@ -91,6 +91,12 @@ enum Ending {
     Exit,
 }
 
+fn bytes_sent_on_r0() -> usize {
+    const SENT_BYTES_COLUMN: usize = 8;
+    let table = std::fs::read_to_string("/proc/net/dev").unwrap();
+    table.split_once("r0:").unwrap().1.split_whitespace().nth(SENT_BYTES_COLUMN).unwrap().parse().unwrap()
+}
+
 /// The link is slow enough that no send is acknowledged when its rank ends.
 #[test]
 fn sends_that_a_socket_would_have_held_arrive_after_an_abort_or_an_exit() {
@@ -102,7 +108,7 @@ fn sends_that_a_socket_would_have_held_arrive_after_an_abort_or_an_exit() {
     for (ending, count, settings) in [
         (Ending::Abort, 4, COPYING),
         (Ending::Abort, 4, &[("NCCL_BRAID_ZEROCOPY", "on")]),
-        // A bare close delivers only what the kernel has, and a worker may not have written yet.
+        // A bare close delivers only what the kernel has whole, and a worker may be in mid-write.
         (Ending::Close, 1, &[("NCCL_BRAID_ZEROCOPY", "off"), ("NCCL_BRAID_WORKERS", "0")]),
         (Ending::Exit, 4, COPYING),
     ] {
@@ -122,12 +128,20 @@ fn sends_that_a_socket_would_have_held_arrive_after_an_abort_or_an_exit() {
                 let (comm, messages): (_, Vec<_>) =
                     (job.comms[0], (0..count).map(|it| Buffer::holding(it, SIZE)).collect());
                 let regions: Vec<_> = messages.iter().map(|message| comm.register(message)).collect();
-                for (message, &region) in messages.iter().zip(&regions) {
-                    comm.try_post(message.pointer(), SIZE, region, 0).unwrap().unwrap();
-                }
+                let before = bytes_sent_on_r0();
+                let post = |(it, &region): (&Buffer, _)| {
+                    comm.try_post(it.pointer(), SIZE, region, 0).unwrap().unwrap()
+                };
+                let requests: Vec<_> = messages.iter().zip(&regions).map(post).collect();
                 match ending {
                     Ending::Abort => regions.into_iter().for_each(|region| comm.deregister(region)),
-                    Ending::Close => job.comms.remove(0).close(),
+                    Ending::Close => {
+                        // A new comm's flow may still be on its way to this thread.
+                        wait_until("the write", || {
+                            bytes_sent_on_r0() > before + SIZE / 20 || requests[0].test() != Ok(None)
+                        });
+                        job.comms.remove(0).close();
+                    }
                     Ending::Exit => return std::mem::forget(messages),
                 }
                 drop(messages);
