@@ -138,11 +138,9 @@ impl Liveness {
         Some(self.unanswered_for).filter(|&time| time >= limit.max(2 * ping_gap(limit)))
     }
 
-    /// Whether the last check found no flow answered, nor the peer heard, and none has opened since.
+    /// Whether the last check found no flow answered, and the peer was not heard in it or by a new flow since.
     pub fn is_silent(&self) -> bool {
-        self.silent_at == Some(self.checked)
-            && self.opened_at < self.silent_at
-            && !self.unanswered_for.is_zero()
+        self.silent_at == Some(self.checked) && !self.unanswered_for.is_zero()
     }
 
     /// Whether handshakes pass and data does not.

@@ -62,9 +62,8 @@ fn fixed_workers() -> String {
 
 fn soak(length: Duration) {
     let network = capped();
-    let pair =
-        Pair::on(&network, &[("NCCL_BRAID_WORKERS", &fixed_workers()), MAP_LARGE_BLOCKS, MAP_LARGE_BLOCKS])
-            .streaming(Traffic::Mixed);
+    let pair = Pair::on(&network, &[("NCCL_BRAID_WORKERS", &fixed_workers()), MAP_LARGE_BLOCKS])
+        .streaming(Traffic::Mixed);
     pair.receiver.wait_until_done(200);
     pair.pace(Duration::from_millis(10));
     let (before, start, mut random, mut faults) =
