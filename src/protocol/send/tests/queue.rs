@@ -1,4 +1,8 @@
+use std::sync::Arc;
+
 use super::fixture::{Blank, Comm, KIB, MIB};
+use crate::protocol::send::sender::Sender;
+use crate::protocol::tally::Wait;
 use crate::protocol::{Features, Tally, Time};
 
 #[test]
@@ -44,7 +48,9 @@ fn a_lost_send_that_is_done_is_not_taken_for_a_late_receiver() {
         comm.send(0, KIB, Time::ZERO);
         comm.send(0, MIB, Time::ZERO);
         comm.queue.complete();
-        (comm.queue.done, comm.queue.may_be_parked())
+        let mut sender = Sender::new(1, 1, Arc::default(), Arc::default());
+        sender.queue = comm.queue;
+        (sender.queue.done, sender.queue.may_be_parked(), sender.waiting_for())
     });
-    assert_eq!(waits, [(1, true), (1, false)]);
+    assert_eq!(waits, [(1, true, Wait::Peer), (1, false, Wait::Network)]);
 }
