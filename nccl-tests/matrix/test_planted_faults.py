@@ -34,3 +34,8 @@ def test_bootstrap_crosses_the_plugin_only_out_of_band(job, wrapper, is_out_of_b
     [figures] = job([wrapper("faulty", FAULT="error")], "--job oob" if is_out_of_band else "")
     assert ("ncclCommInitRank" in str(figures)) == is_out_of_band
     assert "error" in figures
+
+
+def test_a_leak_of_descriptors_is_seen(job, wrapper):
+    [figures] = job([wrapper("faulty", FAULT="leak")], "")
+    assert figures["fds_grown"] > 0

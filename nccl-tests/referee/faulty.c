@@ -55,11 +55,20 @@ static net_result test_staged(void *request, int *done, int *sizes) {
   return result;
 }
 
+// Leaks more descriptors than a comm can still have open in its farewell.
+static net_result close_leaking(void *comm) {
+  enum { LEAKED = 16 };
+  for (int i = 0; i < LEAKED; i++)
+    if (dup(STDERR_FILENO) < 0) return NET_SYSTEM_ERROR;
+  return inner->close_send(comm);
+}
+
 __attribute__((constructor)) static void wrap(void) {
   if (!getenv("INNER")) return;  // loaded only for its name
   inner = dlsym(dlopen(getenv("INNER"), RTLD_NOW), "ncclNetPlugin_v12");
   ncclNetPlugin_v12 = *inner;
   ncclNetPlugin_v12.name = "Faulty";
   ncclNetPlugin_v12.isend = isend;
+  if (fault("leak")) ncclNetPlugin_v12.close_send = close_leaking;
   if (fault("early-flags")) ncclNetPlugin_v12.irecv = irecv_staged, ncclNetPlugin_v12.test = test_staged;
 }

@@ -200,6 +200,33 @@ fn finalize_reaps_half_made_comms_and_leaves_no_thread_or_descriptor() {
     wait_until("all to be given back, the listening sockets too", || pair.ranks().map(usage) == before);
 }
 
+/// ABI 10 and older have no `finalize`. Each sweep publishes a new uptime, so a comm that comes and goes
+/// under one uptime needed none.
+#[test]
+fn the_last_close_gives_descriptors_back_without_a_sweep() {
+    let pair = Pair::on_loopback(&[]);
+    for rank in pair.ranks() {
+        rank.run((), |job, ()| job.plugin = Some(Nccl::load(10).init()));
+        // This opens the process's listening socket, which stays.
+        rank.listen();
+    }
+    let sweeps = || pair.ranks().map(|rank| rank.counters().process.uptime_ms);
+    let descriptors = || pair.ranks().map(|rank| rank.descriptors("").len());
+    let (_, before) = (sweeps(), descriptors());
+    wait_until("a comm's whole life between two sweeps", || {
+        let last = sweeps();
+        pair.connect();
+        let sent = pair.sender.start((), |job, ()| job.comms[0].post(&Buffer::holding(1, KIB)).wait());
+        let received = pair.receiver.run((), |job, ()| job.comms[0].post(&Buffer::new(KIB)).wait());
+        assert_eq!([sent.wait(), received], [Ok(KIB); 2]);
+        for rank in pair.ranks() {
+            rank.run((), |job, ()| job.comms.remove(0).close());
+        }
+        wait_until("the descriptors to be given back", || descriptors() == before);
+        sweeps() == last
+    });
+}
+
 #[test]
 fn a_half_made_comm_is_reaped_while_another_communicator_lives() {
     let pair = Pair::on_loopback(&[]).idle(Traffic::Small);
@@ -211,7 +238,7 @@ fn a_half_made_comm_is_reaped_while_another_communicator_lives() {
         sleep_ms(100);
         aborted.finalize();
     });
-    wait_until("the flows to close", || sockets() <= before);
+    wait_until("the flows to close", || sockets().into_iter().zip(before).all(|(now, then)| now <= then));
     pair.transfer(10);
     pair.finish();
 }
