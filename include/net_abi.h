@@ -19,6 +19,8 @@ static const net_result NET_REMOTE_ERROR = 6;
 
 static const size_t NET_HANDLE_BYTES = 128;
 static const size_t NET_MAX_REQUESTS = 32;
+// From version 9, what irecv finds in `*request` when the GPU polls the buffer and needs no completion.
+static const size_t NET_RECEIVE_IS_POLLED = 1;
 static const int NET_PTR_HOST = 1;
 static const int NET_DEVICE_HOST = 0;
 // A traffic class, rail or plane that is not set.

@@ -9,6 +9,7 @@ pub const NET_INVALID_USAGE: net_result = 5;
 pub const NET_REMOTE_ERROR: net_result = 6;
 pub const NET_HANDLE_BYTES: usize = 128;
 pub const NET_MAX_REQUESTS: usize = 32;
+pub const NET_RECEIVE_IS_POLLED: usize = 1;
 pub const NET_PTR_HOST: ::core::ffi::c_int = 1;
 pub const NET_DEVICE_HOST: ::core::ffi::c_int = 0;
 pub const NET_UNSET: ::core::ffi::c_int = -1;

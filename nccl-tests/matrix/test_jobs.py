@@ -57,6 +57,9 @@ def test_job(job, plugin, release, flags, pytestconfig):
         pytest.skip("this release has no NCCL_OOB_NET_ENABLE")
     # Making communicators takes most of the time, so in a share Socket makes them once.
     control = flags if pytestconfig.getoption("whole") else f"{flags} --job once"
+    if "ll128" in flags:
+        # Socket lets the kernel fill a polled buffer, so on some processors a flag shows before its data.
+        control += " --job patient"
     [socket], [braid] = (
         job(["socket"], f"--nccl {release} {control}"),
         job([plugin], f"--nccl {release} {flags}"),

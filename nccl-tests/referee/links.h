@@ -19,7 +19,7 @@ typedef struct {
 // How a message is cut: each piece takes `steps` slots of the link's buffer.
 typedef struct { int protocol, steps; size_t slot_bytes; } Framing;
 
-static int release_number;
+static int release_number, waits_for_done;
 
 static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
@@ -63,7 +63,7 @@ static void put(Link *link, Framing framing, const Word *data, size_t count) {
 // each line as soon as its flag shows, without waiting for the transport to report the receive done.
 static int take(Link *link, Framing framing, Word *sum, size_t count, size_t *line) {
   int protocol = framing.protocol, data_words = protocol == LL ? 1 : LL128_DATA_WORDS, line_words = protocol == LL ? 2 : LL128_LINE_WORDS;
-  if (protocol == SIMPLE && *link->tail < link->step + framing.steps) return 0;
+  if ((protocol == SIMPLE || waits_for_done) && *link->tail < link->step + framing.steps) return 0;
   atomic_thread_fence(memory_order_seq_cst);
   volatile Word *from = slot(link, framing);
   if (protocol == SIMPLE)

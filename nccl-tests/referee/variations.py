@@ -14,6 +14,7 @@ VARIATIONS: dict[str, Environment] = {
     "simple": {},
     "ll": {"NCCL_PROTO": "LL"},
     "ll128": {"NCCL_PROTO": "LL128"},
+    "patient": {},
     "several": {},
     "split": {},
     "late": {},

@@ -5,16 +5,20 @@ use std::fmt::Display;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use braid_ffi::{NET_PTR_HOST, net_result};
+use braid_ffi::{NET_PTR_HOST, NET_RECEIVE_IS_POLLED, net_result};
 
 use super::guard::{borrow, guard, put};
 use super::profiler;
 use crate::comms::{Comm, Request};
 use crate::error::{Class, Result};
-use crate::protocol::{MAX_MESSAGE, Role};
+use crate::protocol::{MAX_MESSAGE, Region, Role};
 use crate::sys::buffer::Buffer;
 
 type Out = *mut *mut c_void;
+
+/// The room of every LL128 receive, unless `NCCL_LL128_BUFFSIZE` is set. Before 2.24, NCCL gives no
+/// other sign that its GPU polls the buffer.
+const LL128_SLOT: usize = 614_400;
 
 /// A size, which is an `int` in older versions and a `size_t` in newer ones.
 pub(super) trait Size: Copy + Display + TryInto<usize> {}
@@ -72,7 +76,7 @@ pub(super) unsafe extern "C" fn isend_v10<S: Size>(
     // SAFETY: NCCL passes a comm, a buffer that it lends until done, and a place for the request.
     guard(|| unsafe {
         put(out, null_mut())?;
-        put(out, post(comm, Role::Sender, data, checked(size)?, region, parent)?)
+        put(out, post(comm, Role::Sender, lent(data, checked(size)?)?, region, parent)?)
     })
 }
 
@@ -100,7 +104,9 @@ pub(super) unsafe extern "C" fn irecv_v10<S: Size>(
     out: Out,
 ) -> net_result {
     guard(|| {
-        // SAFETY: NCCL passes a place for the request.
+        // SAFETY: NCCL passes a place for the request, which holds a hint or an old request.
+        let hint = unsafe { out.as_ref() }.map(|request| request.addr());
+        // SAFETY: the same place.
         unsafe { put(out, null_mut()) }?;
         if count != 1 {
             return Err(
@@ -114,8 +120,9 @@ pub(super) unsafe extern "C" fn irecv_v10<S: Size>(
         };
         // Room beyond the largest message is of no use, and no fault.
         let room = size.try_into().map_or_else(|_| checked(size), |room| Ok(room.min(MAX_MESSAGE)))?;
+        let is_polled = hint == Some(NET_RECEIVE_IS_POLLED) || room == LL128_SLOT;
         // SAFETY: NCCL passes a comm, and a buffer that it lends until done.
-        unsafe { put(out, post(comm, Role::Receiver, data, room, region, parent)?) }
+        unsafe { put(out, post(comm, Role::Receiver, lent(data, room)?.polled(is_polled), region, parent)?) }
     })
 }
 
@@ -126,20 +133,26 @@ fn checked(size: impl Size) -> Result<usize> {
 }
 
 /// # Safety
-/// `comm` must be null or open, `data` as [`Buffer::new`] needs, and `parent` null or NCCL's.
-unsafe fn post(
-    comm: *mut c_void,
-    role: Role,
-    data: *mut c_void,
-    size: usize,
-    region: *mut c_void,
-    parent: *mut c_void,
-) -> Result<*mut c_void> {
+/// `data` must be null, or as [`Buffer::new`] needs.
+unsafe fn lent(data: *mut c_void, size: usize) -> Result<Buffer> {
     if data.is_null() && size > 0 {
         return Err(Class::Argument.error(format!("a buffer of {size} bytes is a null pointer")));
     }
     // SAFETY: by this function's contract.
-    let (comm, buffer) = unsafe { (borrow::<Comm>(comm, "comm")?, Buffer::new(data.cast(), size)) };
+    Ok(unsafe { Buffer::new(data.cast(), size) })
+}
+
+/// # Safety
+/// `comm` must be null or open, and `parent` null or NCCL's.
+unsafe fn post(
+    comm: *mut c_void,
+    role: Role,
+    buffer: Buffer,
+    region: *mut c_void,
+    parent: *mut c_void,
+) -> Result<*mut c_void> {
+    // SAFETY: by this function's contract.
+    let (comm, size) = (unsafe { borrow::<Comm>(comm, "comm") }?, buffer.size());
     // SAFETY: by this function's contract.
     let start_event = (!parent.is_null()).then_some(|fd| unsafe { profiler::start(parent, role, fd, size) });
     let request = comm.post(role, buffer, region.addr(), start_event)?;

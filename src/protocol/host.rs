@@ -14,6 +14,12 @@ pub trait Region: Clone {
     fn read(&self, into: &mut [u8]);
     /// Stores `bytes` at `offset`, in ascending order: a GPU may be polling flags in them.
     fn write(&self, offset: usize, bytes: &[u8]);
+    /// Whether a GPU is polling flags in it. The kernel's copy stores in any order, so only
+    /// [`write`](Self::write) may fill such a buffer.
+    #[doc(hidden)]
+    fn is_polled(&self) -> bool {
+        false
+    }
 }
 
 /// What the core asks of the machine when a timer fires.

@@ -9,6 +9,7 @@ use crate::protocol::Region;
 pub struct Buffer {
     start: *mut u8,
     size: usize,
+    is_polled: bool,
 }
 
 // SAFETY: the memory is lent to the comm, not to a thread.
@@ -19,7 +20,12 @@ impl Buffer {
     /// The memory must stay valid, and be left alone by this process's other code, until the
     /// request that it is posted with is done or abandoned.
     pub unsafe fn new(start: *mut u8, size: usize) -> Self {
-        Self { start, size }
+        Self { start, size, is_polled: false }
+    }
+
+    /// See [`Region::is_polled`].
+    pub(crate) fn polled(self, is_polled: bool) -> Self {
+        Self { is_polled, ..self }
     }
 
     pub fn iovec(&self, bytes: &Range<usize>) -> libc::iovec {
@@ -57,6 +63,10 @@ impl Region for Buffer {
             unsafe { AtomicU64::from_ptr(to.cast::<u64>().add(at)) }.store(u64::from_ne_bytes(word), Release);
         }
         store_bytes(to.wrapping_add(size_of_val(words)), tail);
+    }
+
+    fn is_polled(&self) -> bool {
+        self.is_polled
     }
 }
 

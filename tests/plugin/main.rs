@@ -15,6 +15,7 @@ mod interfaces;
 mod lifetimes;
 mod measurements;
 mod patience;
+mod polling;
 mod rails;
 mod resources;
 mod settings;

@@ -278,6 +278,7 @@ impl Sockets<Buffer> for ModelSockets<'_> {
         let (mut bytes, direct) =
             (self.machine.kernel.read(connection, side, count), count.min(plan.direct_size()));
         if let Some((buffer, range)) = &plan.direct {
+            assert!(!buffer.is_polled(), "the kernel was given a buffer that a GPU polls");
             bytes.take(direct).store(buffer, range.start);
         }
         bytes.append_to(staged);

@@ -106,4 +106,9 @@ impl Region for Buffer {
         }
         self.place(offset, message, offset..offset + bytes.len());
     }
+
+    /// Half of the messages of random size, and none of a benchmark's.
+    fn is_polled(&self) -> bool {
+        self.0.expected % 2 == 1
+    }
 }

@@ -201,7 +201,10 @@ impl<R: Region> Receiver<R> {
             if let Some(region) = &slot.region {
                 slot.pins += 1;
                 let end = chunk.bytes().end as usize;
-                let direct = (left > 0).then(|| (region.clone(), end - left..end));
+                let (direct, staging) = match region.is_polled() {
+                    true => (None, (left + staging).min(STAGING_BYTES)),
+                    false => ((left > 0).then(|| (region.clone(), end - left..end)), staging),
+                };
                 return Some(ReadPlan { direct, staging, pinned: Some(chunk.message) });
             }
         }

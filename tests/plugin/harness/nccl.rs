@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Buffer, wait_for};
 
-/// What NCCL leaves in `irecv`'s slot; it would test whatever stayed there.
-const DIRTY: *mut c_void = without_provenance_mut(1);
+/// Stands for the old request that NCCL leaves in a slot; it would test whatever stayed there.
+const DIRTY: *mut c_void = without_provenance_mut(8);
 const COMMUNICATOR: u64 = 0xb4a1d;
 
 pub type Handle = Vec<u8>;
@@ -247,6 +247,15 @@ impl Comm {
         };
         let request = written(request).map(|raw| Request(self.nccl, raw));
         outcome.map(|()| request)
+    }
+
+    /// Posts a receive with the hint that NCCL gives for the LL protocols.
+    pub fn post_polled(self, buffer: &Buffer) -> Request {
+        let (data, region) = (buffer.pointer(), self.register(buffer));
+        let message = Message { data, bytes: buffer.size, region, parent: null_mut() };
+        let mut request = without_provenance_mut(NET_RECEIVE_IS_POLLED);
+        call!(self.nccl, irecv(self.raw, message, &mut request)).unwrap();
+        Request(self.nccl, request)
     }
 
     /// Posts two receives as one request.
