@@ -33,7 +33,7 @@ typedef struct { void *request; char *place; char staging[]; } Staged;
 
 static net_result irecv_staged(void *comm, int count, void **data, size_t *sizes, int *tags, void **regions, void **parents, void **request) {
   Staged *staged = malloc(sizeof *staged + *sizes);
-  staged->place = *data;
+  staged->place = *data, staged->request = NULL;
   net_result result = inner->irecv(comm, count, &(void *){staged->staging}, sizes, tags, regions, parents, &staged->request);
   *request = staged->request ? (char *)staged + 1 : (free(staged), NULL);
   return result;

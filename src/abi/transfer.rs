@@ -21,10 +21,18 @@ type Out = *mut *mut c_void;
 const LL128_SLOT: usize = 614_400;
 
 /// A size, which is an `int` in older versions and a `size_t` in newer ones.
-pub(super) trait Size: Copy + Display + TryInto<usize> {}
+pub(super) trait Size: Copy + Display + TryInto<usize> {
+    /// Whether `irecv` may read its request's slot, which came with `size_t` in version 9.
+    const HAS_HINT: bool;
+}
 
-impl Size for c_int {}
-impl Size for usize {}
+impl Size for c_int {
+    const HAS_HINT: bool = false;
+}
+
+impl Size for usize {
+    const HAS_HINT: bool = true;
+}
 
 /// Host memory needs no registration. The handle only tells `dereg_mr` which requests use it.
 pub(super) unsafe extern "C" fn reg_mr<S: Size>(
@@ -105,7 +113,7 @@ pub(super) unsafe extern "C" fn irecv_v10<S: Size>(
 ) -> net_result {
     guard(|| {
         // SAFETY: NCCL passes a place for the request, which holds a hint or an old request.
-        let hint = unsafe { out.as_ref() }.map(|request| request.addr());
+        let hint = unsafe { out.as_ref() }.filter(|_| S::HAS_HINT).map(|request| request.addr());
         // SAFETY: the same place.
         unsafe { put(out, null_mut()) }?;
         if count != 1 {

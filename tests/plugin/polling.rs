@@ -1,6 +1,7 @@
 //! Receives that a GPU reads before they are done, as under NCCL's LL128 protocol.
 
 use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::Relaxed};
+use std::time::Instant;
 
 use crate::harness::*;
 
@@ -16,9 +17,10 @@ fn words(buffer: &Buffer) -> &[AtomicU64] {
 
 /// Takes each line as soon as its last word shows, and counts those that are not yet whole.
 fn torn_lines(words: &[AtomicU64], step: u64) -> usize {
+    let start = Instant::now();
     let is_torn = |line: &&[AtomicU64]| {
         while line[LINE_WORDS - 1].load(Acquire) != step {
-            std::hint::spin_loop();
+            assert!(start.elapsed() < DEADLINE, "waited in vain for a flag");
         }
         line.iter().any(|word| word.load(Relaxed) != step)
     };
