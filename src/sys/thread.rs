@@ -5,17 +5,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 use crate::log;
 
 /// Keeps a fault that repeats from filling the log and a core.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
+/// A thread that has these blocked kills the process with them, past the application's crash handler.
+const FAULTS: [Signal; 4] = [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL];
 
 /// Runs `step` until it returns `false`. The thread takes none of the application's signals, and
 /// outlives a panic, since other comms depend on it.
 pub fn spawn(name: String, mut step: impl FnMut() -> bool + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let mut blocked = SigSet::all();
+    FAULTS.into_iter().for_each(|fault| blocked.remove(fault));
+    let mask = blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let thread = Builder::new().name(name).spawn(move || {
         while catch_unwind(AssertUnwindSafe(&mut step)).unwrap_or_else(|_| {
             log::warn("a background thread met an internal error; please report it");
