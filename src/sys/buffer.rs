@@ -18,7 +18,7 @@ unsafe impl Send for Buffer {}
 impl Buffer {
     /// # Safety
     /// The memory must stay valid, and be left alone by this process's other code, until the
-    /// request that it is posted with is done or abandoned. A polled buffer may be read meanwhile.
+    /// request that it is posted with is done or abandoned.
     pub unsafe fn new(start: *mut u8, size: usize) -> Self {
         Self { start, size, is_polled: false }
     }

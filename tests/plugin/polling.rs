@@ -1,50 +1,67 @@
-//! Receives that a GPU reads before they are done, as under NCCL's LL128 protocol.
+//! Receives that a GPU reads before they are done. The kernel's copy stores out of order, so it must not fill them.
 
-use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::Relaxed};
-use std::time::Instant;
+use std::ffi::{c_int, c_void};
+
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use crate::harness::*;
 
+const LL_SLOT: usize = 64 * KIB;
 const LL128_SLOT: usize = 614_400;
-const LINE_WORDS: usize = 16;
-/// Two million lines. A Xeon's kernel copy shows the flag first in one of 10,000.
-const MESSAGES: u64 = 400;
 
-fn words(buffer: &Buffer) -> &[AtomicU64] {
-    // SAFETY: the buffer ends on a page and holds whole words, which this test touches only as atomics.
-    unsafe { std::slice::from_raw_parts(buffer.pointer().cast(), buffer.size / size_of::<u64>()) }
+fn protect(start: *mut c_void, size: usize, protection: c_int) {
+    // SAFETY: the first call has no precondition, and the second changes only pages of a test's buffer.
+    unsafe {
+        let into_page = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        assert_eq!(libc::mprotect(start.byte_sub(into_page), into_page + size, protection), 0);
+    }
 }
 
-/// Takes each line as soon as its last word shows, and counts those that are not yet whole.
-fn torn_lines(words: &[AtomicU64], step: u64) -> usize {
-    let start = Instant::now();
-    let is_torn = |line: &&[AtomicU64]| {
-        while line[LINE_WORDS - 1].load(Acquire) != step {
-            assert!(start.elapsed() < DEADLINE, "waited in vain for a flag");
-        }
-        line.iter().any(|word| word.load(Relaxed) != step)
-    };
-    words.chunks(LINE_WORDS).filter(is_torn).count()
+extern "C" fn open_page(_: c_int, fault: *mut libc::siginfo_t, _: *mut c_void) {
+    // SAFETY: the kernel passes the description of a fault.
+    protect(unsafe { (*fault).si_addr() }, 1, libc::PROT_READ | libc::PROT_WRITE);
+}
+
+/// Each page of the buffer opens at a store by the process. The kernel gets `EFAULT` from a closed one.
+fn is_filled_without_the_kernel(abi: u32, size: usize, is_hinted: bool) -> bool {
+    Rank::on_loopback(&[]).run((abi, size, is_hinted), |_, (abi, size, is_hinted)| {
+        let action = SigAction::new(SigHandler::SigAction(open_page), SaFlags::SA_SIGINFO, SigSet::empty());
+        // SAFETY: the handler takes no lock, and this rank does nothing else.
+        unsafe { sigaction(Signal::SIGSEGV, &action) }.unwrap();
+        let (send, receive) = Nccl::load(abi).init().connect_to_self();
+        // A large message is read in place only after another.
+        (0..2).all(|number| {
+            let (message, mut place) = (Buffer::holding(number, size), Buffer::new(size));
+            protect(place.pointer(), size, libc::PROT_READ);
+            let received = if is_hinted { receive.post_polled(&place) } else { receive.post(&place) };
+            let sent = send.post(&message);
+            let is_filled = received.wait().is_ok();
+            _ = sent.wait();
+            if is_filled {
+                place.assert_holds(number, size);
+            }
+            is_filled
+        })
+    })
 }
 
 #[test]
-fn no_flag_shows_before_its_line() {
-    // ABI 8 gives no hint, so there only the size tells.
-    for case in [(8, LL128_SLOT), (12, LL128_SLOT + 4 * KIB)] {
-        Rank::on_loopback(&[]).run(case, |job, (abi, size)| {
-            job.plugin = Some(Nccl::load(abi).init());
-            let (send, receive) = job.nccl().connect_to_self();
-            let (message, place) = (Buffer::new(size), Buffer::new(size));
-            for step in 1..=MESSAGES {
-                words(&message).iter().for_each(|word| word.store(step, Relaxed));
-                let polled = words(&place);
-                std::thread::scope(|scope| {
-                    let gpu = scope.spawn(|| torn_lines(polled, step));
-                    let received = if abi < 9 { receive.post(&place) } else { receive.post_polled(&place) };
-                    assert_eq!([send.post(&message), received].map(Request::wait), [Ok(size); 2]);
-                    assert_eq!(gpu.join().unwrap(), 0, "lines were torn in ABI {abi}");
-                });
-            }
-        });
+fn the_kernel_does_not_fill_a_receive_that_nccl_says_is_polled() {
+    for abi in 9..=12 {
+        assert!(
+            [LL_SLOT, MIB].into_iter().all(|size| is_filled_without_the_kernel(abi, size, true)),
+            "{abi}"
+        );
     }
+}
+
+#[test]
+fn the_kernel_does_not_fill_a_receive_of_the_size_of_ll128() {
+    assert!((6..=12).all(|abi| is_filled_without_the_kernel(abi, LL128_SLOT, false)));
+}
+
+#[test]
+fn the_kernel_fills_any_other_large_receive() {
+    assert!(!is_filled_without_the_kernel(12, MIB, false));
+    assert!(!is_filled_without_the_kernel(8, MIB, true), "ABI 8 has no hint");
 }
