@@ -5,16 +5,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::log;
 
 /// Keeps a fault that repeats from filling the log and a core.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
 /// A thread that has these blocked kills the process with them, past the application's crash handler.
-const FAULTS: [Signal; 4] = [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL];
+const FAULTS: [Signal; 6] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS];
 
-/// Runs `step` until it returns `false`. The thread takes none of the application's signals, and
+/// Runs `step` until it returns `false`. The thread takes no signal but its own faults, and
 /// outlives a panic, since other comms depend on it.
 pub fn spawn(name: String, mut step: impl FnMut() -> bool + Send + 'static) -> io::Result<JoinHandle<()>> {
     let mut blocked = SigSet::all();
@@ -35,4 +36,24 @@ pub fn spawn(name: String, mut step: impl FnMut() -> bool + Send + 'static) -> i
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the library is never unloaded, so the handler stays mapped.
     unsafe { libc::atexit(handler) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_blocks_all_signals_but_faults_and_its_parent_keeps_its_mask() {
+        let before = SigSet::thread_get_mask().unwrap();
+        let (tell, told) = std::sync::mpsc::channel();
+        let step = move || tell.send(SigSet::thread_get_mask().unwrap()).is_err();
+        spawn("masked".into(), step).unwrap().join().unwrap();
+        let blocked = told.recv().unwrap();
+        let open: Vec<_> = Signal::iterator().filter(|&signal| !blocked.contains(signal)).collect();
+        assert_eq!(
+            open,
+            [SIGILL, SIGTRAP, SIGBUS, SIGFPE, Signal::SIGKILL, SIGSEGV, Signal::SIGSTOP, SIGSYS]
+        );
+        assert_eq!(SigSet::thread_get_mask().unwrap(), before);
+    }
 }
