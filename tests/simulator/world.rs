@@ -287,7 +287,7 @@ impl World {
                 connections.for_each(|connection| self.kernel.strike(connection, 0, fault))
             }
             Incident::Outage { rail, lasts } => self.kernel.take_down(rail, lasts),
-            Incident::Filter(filter) => self.kernel.filter = Some(filter),
+            Incident::Filter(filter) => self.kernel.filter = Some((filter, self.kernel.now)),
             Incident::Switch(change) => self.kernel.change(change),
             Incident::Pause { rank, lasts } => {
                 self.ranks[rank].paused_until = self.ranks[rank].paused_until.max(now + lasts)

@@ -46,11 +46,17 @@ fn a_comm_makes_progress_or_fails_within_the_timeout() {
         let script = &mut scenario.workload.comms[0].script;
         *script = script.iter().map(|it| Message { size: whole(it.size), ..*it }).collect();
         let (mut world, mut now) = (World::new(scenario), Time::ZERO);
+        let (mut acknowledged, mut acknowledged_at) = (0, Time::ZERO);
         while [SENDER, RECEIVER].iter().all(|&end| !world.endpoint(end).is_over())
             && world.callers[RECEIVER].unfinished() > 0
         {
+            // An acknowledgement is progress too, though its send may have been done long before.
+            let messages = world.endpoint(SENDER).tally(now).messages;
+            if messages > acknowledged {
+                (acknowledged, acknowledged_at) = (messages, now);
+            }
             let events = world.callers.iter().flat_map(|it| [it.posted_at.last(), it.done_at.last()]);
-            let stalled = now - events.flatten().max().copied().unwrap_or_default();
+            let stalled = now - events.flatten().copied().fold(acknowledged_at, Time::max);
             assert!(
                 stalled < timeout + DETECTION,
                 "seed {seed} hangs behind {filter:?}\n{}",

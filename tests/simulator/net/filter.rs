@@ -26,6 +26,14 @@ impl Filter {
         Self { sizes: (mtu + 1, usize::MAX), sides: [true; 2], verdict: Verdict::Drop, until: Time::MAX }
     }
 
+    /// Whether keep-alive and window probes go unanswered. They and their answers are bare headers.
+    pub fn drops_probes(self, now: Time) -> bool {
+        self.verdict == Verdict::Drop
+            && self.sizes.0 <= HEADERS
+            && HEADERS <= self.sizes.1
+            && now < self.until
+    }
+
     /// A burst of segments shares the fate of its first.
     pub fn judge(self, packet: &Packet, mss: usize, now: Time) -> Option<Verdict> {
         let is_caught = (self.sizes.0..=self.sizes.1).contains(&(HEADERS + packet.payload().min(mss)));

@@ -62,7 +62,8 @@ pub struct Kernel {
     pub faults: Vec<Option<(usize, usize, Fault)>>,
     /// Dials, by their order, whose first SYN is lost.
     pub lost_syns: Vec<usize>,
-    pub filter: Option<Filter>,
+    /// With the time at which it began.
+    pub filter: Option<(Filter, Time)>,
     /// Comms and sides at which nothing listens any more.
     refusing: Vec<(usize, usize)>,
     /// Bytes that came out of the switch, and that it dropped.
@@ -209,7 +210,12 @@ impl Kernel {
         if socket.sender.unacked() > 0 {
             return Some((self.now - socket.heard).max(socket.sender.stuck_for()));
         }
-        Some(self.now - self.cut_off_since(connection)?).filter(|&silence| silence >= KEEPALIVE_DOUBT)
+        let filtered = self.filter.filter(|(filter, _)| filter.drops_probes(self.now));
+        let since = filtered
+            .map(|(_, from)| from.max(socket.heard))
+            .into_iter()
+            .chain(self.cut_off_since(connection));
+        Some(self.now - since.min()?).filter(|&silence| silence >= KEEPALIVE_DOUBT)
     }
 
     /// What a host's interfaces have sent, for all of its ranks.
@@ -475,7 +481,7 @@ impl Kernel {
     fn deliver(&mut self, packet: Packet) {
         let (connection, side, now) = (packet.connection, 1 - packet.side, self.now);
         let mss = self.connections[connection].sockets[packet.side].sender.mss;
-        match self.filter.and_then(|filter| filter.judge(&packet, mss, now)) {
+        match self.filter.and_then(|(filter, _)| filter.judge(&packet, mss, now)) {
             Some(Verdict::Drop) => return,
             Some(Verdict::Reset) if matches!(packet.kind, Kind::Syn) => {
                 self.connections[connection].sockets[packet.side].error.get_or_insert(Loss::Refused);
