@@ -35,7 +35,7 @@ pub(super) struct Liveness {
     known_for: Duration,
     /// When a check last found no flow answered.
     silent_at: Option<Time>,
-    /// When a flow was last lost with data in it, and when one last opened.
+    /// When a flow was last lost with data or its first answers in it, and when one last opened.
     setback_at: Option<Time>,
     opened_at: Option<Time>,
     unanswered_for: Duration,
@@ -51,6 +51,14 @@ impl Liveness {
 
     pub fn handle_setback(&mut self, now: Time) {
         self.setback_at = Some(now);
+    }
+
+    /// Notes a silent flow that a receiver has closed. A new one lost its first answers, which is a
+    /// setback; an old one may only have been forgotten by a firewall.
+    pub fn handle_given_up(&mut self, flow: &Flow, now: Time) {
+        if is_recent(Some(flow.born), now) {
+            self.handle_setback(now);
+        }
     }
 
     pub fn handle_opened(&mut self, now: Time) {
@@ -178,4 +186,20 @@ fn mark_silent_flows(flows: &mut Flows, host: &impl Host, now: Time) -> Option<D
         shortest = Some(shortest.map_or(silence, |other| other.min(silence)));
     }
     (!is_answered).then(|| shortest.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_new_flow_that_is_given_up_is_a_setback() {
+        let mut flows = Flows::default();
+        let id = flows.add(0, Stage::Open, &[], Time::ZERO);
+        for (age, counts) in [(SETBACK_LASTS - Duration::from_millis(1), true), (SETBACK_LASTS, false)] {
+            let mut liveness = Liveness::default();
+            liveness.handle_given_up(flows.get(id).unwrap(), age);
+            assert_eq!(liveness.setback_at.is_some(), counts, "at {age:?}");
+        }
+    }
 }

@@ -67,8 +67,9 @@ impl<R: Region> Endpoint<R> {
         while matches!(self.side, Side::Receiver(_))
             && !self.flows.is_stranded()
             && let Some(id) = self.flows.find(|flow| flow.silent)
+            && let Some(flow) = self.flows.close(id, false)
         {
-            self.flows.close(id, false);
+            self.liveness.handle_given_up(&flow, now);
         }
         let refused = self.dialer.refused_for(now).filter(|_| self.flows.is_stranded());
         if self.failure.is_none() {

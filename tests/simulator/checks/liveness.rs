@@ -23,49 +23,57 @@ fn stream_through(filter: Filter, from: Time) -> Scenario {
     }
 }
 
+fn check_behind_a_random_filter(seed: u64) {
+    let mut random = Random(seed.rotate_left(17));
+    let mut scenario = random_scenario(seed, &mut random);
+    let timeout = ms(random.pick(&[5000, 20_000]));
+    // Around bare acknowledgements, frame headers, handshakes and each step of packet size.
+    let edges = [0, 53, 85, 120, 181, 400, 577, 1281, 1501, 4000];
+    let smallest = random.pick(&edges);
+    let filter = Filter {
+        sizes: (smallest, if random.chance(0.7) { usize::MAX } else { smallest + random.pick(&edges) }),
+        sides: random.pick(&[[true, true], [true, false], [false, true]]),
+        verdict: random.pick(&[Verdict::Drop, Verdict::Drop, Verdict::Reset]),
+        until: Time::MAX,
+    };
+    scenario.timeout = Some(timeout);
+    scenario.incidents.retain(|(_, incident)| !matches!(incident, Incident::Pause { .. }));
+    scenario.incidents.push((random.time(ms(300)), Incident::Filter(filter)));
+    // A message with a short last chunk could make progress that its caller does not see.
+    let whole = |size: usize| if size < 4 * KIB { size } else { (size - size % (4 * KIB)).min(68 * KIB) };
+    let script = &mut scenario.workload.comms[0].script;
+    *script = script.iter().map(|it| Message { size: whole(it.size), ..*it }).collect();
+    let (mut world, mut now) = (World::new(scenario), Time::ZERO);
+    let (mut acknowledged, mut acknowledged_at) = (0, Time::ZERO);
+    while [SENDER, RECEIVER].iter().all(|&end| !world.endpoint(end).is_over())
+        && world.callers[RECEIVER].unfinished() > 0
+    {
+        // An acknowledgement is progress too, though its send may have been done long before.
+        let messages = world.endpoint(SENDER).tally(now).messages;
+        if messages > acknowledged {
+            (acknowledged, acknowledged_at) = (messages, now);
+        }
+        let events = world.callers.iter().flat_map(|it| [it.posted_at.last(), it.done_at.last()]);
+        let stalled = now - events.flatten().copied().fold(acknowledged_at, Time::max);
+        assert!(
+            stalled < timeout + DETECTION,
+            "seed {seed} hangs behind {filter:?}\n{}",
+            world.kernel.describe()
+        );
+        now += ms(250);
+        world = world.run(now);
+    }
+}
+
 #[test]
 fn a_comm_makes_progress_or_fails_within_the_timeout() {
-    for_each_seed(SEEDS, |seed| {
-        let mut random = Random(seed.rotate_left(17));
-        let mut scenario = random_scenario(seed, &mut random);
-        let timeout = ms(random.pick(&[5000, 20_000]));
-        // Around bare acknowledgements, frame headers, handshakes and each step of packet size.
-        let edges = [0, 53, 85, 120, 181, 400, 577, 1281, 1501, 4000];
-        let smallest = random.pick(&edges);
-        let filter = Filter {
-            sizes: (smallest, if random.chance(0.7) { usize::MAX } else { smallest + random.pick(&edges) }),
-            sides: random.pick(&[[true, true], [true, false], [false, true]]),
-            verdict: random.pick(&[Verdict::Drop, Verdict::Drop, Verdict::Reset]),
-            until: Time::MAX,
-        };
-        scenario.timeout = Some(timeout);
-        scenario.incidents.retain(|(_, incident)| !matches!(incident, Incident::Pause { .. }));
-        scenario.incidents.push((random.time(ms(300)), Incident::Filter(filter)));
-        // A message with a short last chunk could make progress that its caller does not see.
-        let whole = |size: usize| if size < 4 * KIB { size } else { (size - size % (4 * KIB)).min(68 * KIB) };
-        let script = &mut scenario.workload.comms[0].script;
-        *script = script.iter().map(|it| Message { size: whole(it.size), ..*it }).collect();
-        let (mut world, mut now) = (World::new(scenario), Time::ZERO);
-        let (mut acknowledged, mut acknowledged_at) = (0, Time::ZERO);
-        while [SENDER, RECEIVER].iter().all(|&end| !world.endpoint(end).is_over())
-            && world.callers[RECEIVER].unfinished() > 0
-        {
-            // An acknowledgement is progress too, though its send may have been done long before.
-            let messages = world.endpoint(SENDER).tally(now).messages;
-            if messages > acknowledged {
-                (acknowledged, acknowledged_at) = (messages, now);
-            }
-            let events = world.callers.iter().flat_map(|it| [it.posted_at.last(), it.done_at.last()]);
-            let stalled = now - events.flatten().copied().fold(acknowledged_at, Time::max);
-            assert!(
-                stalled < timeout + DETECTION,
-                "seed {seed} hangs behind {filter:?}\n{}",
-                world.kernel.describe()
-            );
-            now += ms(250);
-            world = world.run(now);
-        }
-    });
+    for_each_seed(SEEDS, check_behind_a_random_filter);
+}
+
+/// In these rare runs, an old flow looks sound to the receiver while every new one loses its first answers.
+#[test]
+fn a_receiver_whose_new_flows_keep_sticking_fails_within_the_timeout() {
+    [23_860, 25_624, 29_100].into_iter().for_each(check_behind_a_random_filter);
 }
 
 #[test]
