@@ -3,6 +3,7 @@
 //! The kernel of a late peer still answers TCP, so only trouble that TCP shows is an error: no flow is
 //! answered, or flow after flow is lost with data in it. A peer whose Braid says nothing is a warning.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::flow::{Flow, Flows, Stage};
@@ -38,6 +39,8 @@ pub(super) struct Liveness {
     /// When a flow was last lost with data or its first answers in it, and when one last opened.
     setback_at: Option<Time>,
     opened_at: Option<Time>,
+    /// For each rail, when a receiver last gave up a new flow.
+    stuck_at: BTreeMap<usize, Time>,
     unanswered_for: Duration,
     pinged_after: Duration,
     /// When the peer's Braid answered on some flow while the comm made no progress, and when a check saw it.
@@ -53,11 +56,15 @@ impl Liveness {
         self.setback_at = Some(now);
     }
 
-    /// Notes a silent flow that a receiver has closed. A new one lost its first answers, which is a
-    /// setback; an old one may only have been forgotten by a firewall.
-    pub fn handle_given_up(&mut self, flow: &Flow, now: Time) {
-        if is_recent(Some(flow.born), now) {
-            self.handle_setback(now);
+    /// Notes a silent flow that a receiver has closed. A new one lost its first answers, whereas an old
+    /// one may only have been forgotten by a firewall. It is a setback once no rail in use is spared.
+    pub fn handle_given_up(&mut self, flow: &Flow, others: &Flows, now: Time) {
+        if flow.is_open() && is_recent(Some(flow.born), now) {
+            self.stuck_at.insert(flow.rail, now);
+            let is_stuck = |it: &Flow| is_recent(self.stuck_at.get(&it.rail).copied(), now);
+            if others.iter().filter(|it| it.is_open()).all(is_stuck) {
+                self.handle_setback(now);
+            }
         }
     }
 
@@ -192,14 +199,24 @@ fn mark_silent_flows(flows: &mut Flows, host: &impl Host, now: Time) -> Option<D
 mod tests {
     use super::*;
 
-    #[test]
-    fn only_a_new_flow_that_is_given_up_is_a_setback() {
-        let mut flows = Flows::default();
-        let id = flows.add(0, Stage::Open, &[], Time::ZERO);
-        for (age, counts) in [(SETBACK_LASTS - Duration::from_millis(1), true), (SETBACK_LASTS, false)] {
-            let mut liveness = Liveness::default();
-            liveness.handle_given_up(flows.get(id).unwrap(), age);
-            assert_eq!(liveness.setback_at.is_some(), counts, "at {age:?}");
+    /// Whether it is a setback to give up flows on these rails at `age`, beside one that is sound on rail 0.
+    fn is_setback(rails: &[usize], stage: Stage, age: Duration) -> bool {
+        let (mut flows, mut liveness) = (Flows::default(), Liveness::default());
+        flows.add(0, Stage::Open, &[], Time::ZERO);
+        for &rail in rails {
+            let id = flows.add(rail, stage, &[], Time::ZERO);
+            liveness.handle_given_up(&flows.close(id, false).unwrap(), &flows, age);
         }
+        liveness.setback_at.is_some()
+    }
+
+    #[test]
+    fn only_new_open_flows_that_stick_on_every_rail_in_use_are_a_setback() {
+        let young = SETBACK_LASTS - Duration::from_millis(1);
+        assert!(is_setback(&[0], Stage::Open, young));
+        assert!(is_setback(&[1, 0], Stage::Open, young));
+        assert!(!is_setback(&[1], Stage::Open, young));
+        assert!(!is_setback(&[0], Stage::Greeting, young));
+        assert!(!is_setback(&[0], Stage::Open, SETBACK_LASTS));
     }
 }

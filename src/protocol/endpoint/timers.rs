@@ -69,7 +69,7 @@ impl<R: Region> Endpoint<R> {
             && let Some(id) = self.flows.find(|flow| flow.silent)
             && let Some(flow) = self.flows.close(id, false)
         {
-            self.liveness.handle_given_up(&flow, now);
+            self.liveness.handle_given_up(&flow, &self.flows, now);
         }
         let refused = self.dialer.refused_for(now).filter(|_| self.flows.is_stranded());
         if self.failure.is_none() {

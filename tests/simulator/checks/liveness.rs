@@ -6,7 +6,7 @@ use std::time::Duration;
 use nccl_net_braid::protocol::{Failure, Symptom, Time};
 
 use super::properties::random_scenario;
-use crate::net::{Fault, Filter, Verdict};
+use crate::net::{Fault, Filter, HEADERS, Verdict};
 use crate::random::{Random, for_each_seed};
 use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, TIMEOUT, ms};
 use crate::workload::{KIB, MIB, Message};
@@ -33,6 +33,7 @@ fn check_behind_a_random_filter(seed: u64) {
     let filter = Filter {
         sizes: (smallest, if random.chance(0.7) { usize::MAX } else { smallest + random.pick(&edges) }),
         sides: random.pick(&[[true, true], [true, false], [false, true]]),
+        rail: None,
         verdict: random.pick(&[Verdict::Drop, Verdict::Drop, Verdict::Reset]),
         until: Time::MAX,
     };
@@ -74,6 +75,26 @@ fn a_comm_makes_progress_or_fails_within_the_timeout() {
 #[test]
 fn a_receiver_whose_new_flows_keep_sticking_fails_within_the_timeout() {
     [23_860, 25_624, 29_100].into_iter().for_each(check_behind_a_random_filter);
+}
+
+#[test]
+fn new_flows_that_stick_on_one_rail_do_not_make_a_late_sender_an_error() {
+    for seconds in [5, 20, 120] {
+        for sides in [[false, true], [true, true]] {
+            let filter = Filter { sides, rail: Some(1), ..Filter::black_hole(HEADERS) };
+            let mut script = [Message::of(MIB); 20];
+            script[10].pauses[SENDER] = ms(200_000);
+            let mut scenario = Scenario::stream(&script);
+            (scenario.network.rails, scenario.timeout) = (vec![1e9; 2], Some(Duration::from_secs(seconds)));
+            scenario.incidents.push((Time::ZERO, Incident::Filter(filter)));
+            let mut world = World::new(scenario);
+            for second in 1..200 {
+                world = world.run(Duration::from_secs(second));
+                assert_eq!(world.endpoint(RECEIVER).symptom(), None, "at {second} s of {seconds}, {sides:?}");
+            }
+            assert_eq!(world.run(HOUR).callers[RECEIVER].unfinished(), 0);
+        }
+    }
 }
 
 #[test]
@@ -124,7 +145,8 @@ fn refusals_are_ridden_out_for_five_seconds_and_for_a_minute_at_first() {
         [(100, 4900, true), (100, 5900, false), (0, 59_000, true), (0, 61_000, false)]
     {
         let until = ms(from + lasts);
-        let filter = Filter { sizes: (0, usize::MAX), sides: [true; 2], verdict: Verdict::Reset, until };
+        let filter =
+            Filter { sizes: (0, usize::MAX), sides: [true; 2], rail: None, verdict: Verdict::Reset, until };
         let world = World::new(stream_through(filter, ms(from))).run(HOUR);
         let causes = [SENDER, RECEIVER].map(|end| world.callers[end].failure.map(|it| it.0));
         assert_eq!(causes.contains(&Some(Failure::PeerGone)), !survives, "{causes:?} after {lasts} ms");

@@ -16,6 +16,8 @@ pub struct Filter {
     pub sizes: (usize, usize),
     /// Whether it looks at what senders, and what receivers, send.
     pub sides: [bool; 2],
+    /// The one rail that it sits on; `None` is all.
+    pub rail: Option<usize>,
     pub verdict: Verdict,
     pub until: Time,
 }
@@ -23,7 +25,13 @@ pub struct Filter {
 impl Filter {
     /// A port with this MTU, which sends no ICMP message.
     pub fn black_hole(mtu: usize) -> Self {
-        Self { sizes: (mtu + 1, usize::MAX), sides: [true; 2], verdict: Verdict::Drop, until: Time::MAX }
+        Self {
+            sizes: (mtu + 1, usize::MAX),
+            sides: [true; 2],
+            rail: None,
+            verdict: Verdict::Drop,
+            until: Time::MAX,
+        }
     }
 
     /// Whether keep-alive and window probes go unanswered. They and their answers are bare headers.

@@ -210,7 +210,7 @@ impl Kernel {
         if socket.sender.unacked() > 0 {
             return Some((self.now - socket.heard).max(socket.sender.stuck_for()));
         }
-        let filtered = self.filter.filter(|(filter, _)| filter.drops_probes(self.now));
+        let filtered = self.filter_on(connection).filter(|(filter, _)| filter.drops_probes(self.now));
         let since = filtered
             .map(|(_, from)| from.max(socket.heard))
             .into_iter()
@@ -320,6 +320,10 @@ impl Kernel {
         }
     }
 
+    fn filter_on(&self, connection: usize) -> Option<(Filter, Time)> {
+        self.filter.filter(|(filter, _)| filter.rail.is_none_or(|it| it == self.connections[connection].rail))
+    }
+
     fn cut_off_since(&self, connection: usize) -> Option<Time> {
         let it = &self.connections[connection];
         let paths = it.sockets.iter().filter_map(|socket| self.switch.dead_since(socket.hash));
@@ -363,13 +367,13 @@ impl Kernel {
             if !socket.sends() {
                 return;
             }
-            if socket.sender.unacked() == 0 {
+            let (was_idle, limit) =
+                (socket.sender.unacked() == 0, socket.fault.map_or(usize::MAX, |(byte, _)| byte));
+            let Some(data) = socket.sender.poll_packet(limit, now) else { break };
+            if was_idle {
                 socket.heard = now;
             }
-            match socket.sender.poll_packet(socket.fault.map_or(usize::MAX, |(byte, _)| byte), now) {
-                Some(data) => self.send(Packet { connection, side, kind: Kind::Data(data) }),
-                None => break,
-            }
+            self.send(Packet { connection, side, kind: Kind::Data(data) });
         }
         let socket = &mut self.connections[connection].sockets[side];
         if let Some(at) = socket.sender.deadline().map(|at| at.max(now))
@@ -481,7 +485,7 @@ impl Kernel {
     fn deliver(&mut self, packet: Packet) {
         let (connection, side, now) = (packet.connection, 1 - packet.side, self.now);
         let mss = self.connections[connection].sockets[packet.side].sender.mss;
-        match self.filter.and_then(|(filter, _)| filter.judge(&packet, mss, now)) {
+        match self.filter_on(connection).and_then(|(filter, _)| filter.judge(&packet, mss, now)) {
             Some(Verdict::Drop) => return,
             Some(Verdict::Reset) if matches!(packet.kind, Kind::Syn) => {
                 self.connections[connection].sockets[packet.side].error.get_or_insert(Loss::Refused);

@@ -18,4 +18,5 @@ pub use connection::{Connection, Fault};
 pub use filter::{Filter, Verdict};
 pub use kernel::{Dial, Kernel};
 pub use network::{Cap, Network, SocketOptions};
+pub use packet::HEADERS;
 pub use switch::Change;
