@@ -36,15 +36,16 @@ impl Filter {
 
     /// Whether keep-alive and window probes go unanswered. They and their answers are bare headers.
     pub fn drops_probes(self, now: Time) -> bool {
-        self.verdict == Verdict::Drop
-            && self.sizes.0 <= HEADERS
-            && HEADERS <= self.sizes.1
-            && now < self.until
+        self.verdict == Verdict::Drop && self.catches(HEADERS, now)
     }
 
     /// A burst of segments shares the fate of its first.
     pub fn judge(self, packet: &Packet, mss: usize, now: Time) -> Option<Verdict> {
-        let is_caught = (self.sizes.0..=self.sizes.1).contains(&(HEADERS + packet.payload().min(mss)));
-        (is_caught && self.sides[packet.side] && now < self.until).then_some(self.verdict)
+        let is_caught = self.catches(HEADERS + packet.payload().min(mss), now);
+        (is_caught && self.sides[packet.side]).then_some(self.verdict)
+    }
+
+    fn catches(self, size: usize, now: Time) -> bool {
+        (self.sizes.0..=self.sizes.1).contains(&size) && now < self.until
     }
 }
