@@ -1,20 +1,16 @@
 //! Braid, an NCCL network plugin that balances each connection over many TCP flows.
 //!
-//! Imports point one way: [`abi`] → `comms` → [`io`] → `sys` → [`protocol`].
+//! `docs/architecture.md` gives the layout, and the direction of the imports.
 
 pub mod abi;
 pub mod config;
 pub mod host;
 pub mod io;
 pub mod protocol;
-#[doc(hidden)]
-pub mod record;
-pub mod stats;
+pub mod telemetry;
 
-mod comms;
 mod error;
-mod journal;
-mod log;
+mod plugin;
 mod sync;
 mod sys;
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use braid_testkit::process::Process;
 use common::prometheus::{Prometheus, has, listen, request};
 use common::{Running, braid, command, needs, plugin_library, run, signal, start, wait_until};
-use nccl_net_braid::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Snapshot};
+use nccl_net_braid::telemetry::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Snapshot};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;

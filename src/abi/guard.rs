@@ -9,7 +9,7 @@ use braid_ffi::{
 };
 
 use crate::error::{Class, Error, Result};
-use crate::log;
+use crate::telemetry::log;
 
 pub(super) fn guard(call: impl FnOnce() -> Result<()>) -> net_result {
     let error = match catch_unwind(AssertUnwindSafe(call)) {

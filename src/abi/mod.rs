@@ -121,7 +121,7 @@ table!(ncclNetPlugin_v12: net_table_v12 {
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
         guard::guard(|| {
-            crate::comms::at_exit();
+            crate::plugin::at_exit();
             Ok(())
         });
     }

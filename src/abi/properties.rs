@@ -9,8 +9,8 @@ use braid_ffi::{
 };
 
 use super::guard::{borrow, guard, put};
-use crate::comms::{self, Device};
 use crate::error::Class;
+use crate::plugin::{self, Device};
 
 /// As NCCL's own Socket transport says; only descriptors really limit it.
 const MAX_COMMS: c_int = 65536;
@@ -69,12 +69,12 @@ fn members<const N: usize>(device: &Device) -> (c_int, [c_int; N]) {
 
 pub(super) unsafe extern "C" fn devices(out: *mut c_int) -> net_result {
     // SAFETY: NCCL passes a place for the count.
-    guard(|| comms::with_devices(|devices| unsafe { put(out, devices.count() as c_int) }))
+    guard(|| plugin::with_devices(|devices| unsafe { put(out, devices.count() as c_int) }))
 }
 
 pub(super) unsafe extern "C" fn get_properties<P: Properties>(device: c_int, out: *mut P) -> net_result {
     // SAFETY: NCCL passes a place for this version's properties.
-    guard(|| comms::with_devices(|devices| unsafe { put(out, P::of(devices.get(device)?)) }))
+    guard(|| plugin::with_devices(|devices| unsafe { put(out, P::of(devices.get(device)?)) }))
 }
 
 pub(super) unsafe extern "C" fn make_vdevice_v9(out: *mut c_int, members: *mut net_members_v9) -> net_result {
@@ -101,7 +101,7 @@ pub(super) unsafe extern "C" fn make_vdevice_v12(
 unsafe fn fuse(out: *mut c_int, count: c_int, members: &[c_int]) -> crate::error::Result<()> {
     let members = usize::try_from(count).ok().and_then(|count| members.get(..count));
     let members = members.ok_or_else(|| Class::Argument.error(format!("cannot fuse {count} devices")))?;
-    let device = comms::with_devices(|devices| devices.fuse(members))?;
+    let device = plugin::with_devices(|devices| devices.fuse(members))?;
     // SAFETY: by this function's contract.
     unsafe { put(out, device as c_int) }
 }

@@ -12,10 +12,10 @@ use braid_ffi::{net_config, net_logger, net_profiler, net_result};
 
 use super::guard::{borrow, guard, put};
 use super::profiler;
-use crate::comms::{self, Comm, Context, Listener};
 use crate::error::{Class, Result};
-use crate::log;
+use crate::plugin::{self, Comm, Context, Listener};
 use crate::protocol::handle::HANDLE_BYTES;
+use crate::telemetry::log;
 
 type Out = *mut *mut c_void;
 
@@ -30,7 +30,7 @@ pub(super) unsafe extern "C" fn init_v10(logger: net_logger, _profile: net_profi
     guard(|| {
         // SAFETY: this is NCCL's own function.
         unsafe { set_callbacks(logger, None) };
-        comms::init(None, None);
+        plugin::init(None, None);
         Ok(())
     })
 }
@@ -49,7 +49,7 @@ pub(super) unsafe extern "C" fn init_v11(
             set_callbacks(logger, profile);
             traffic_class(config)
         };
-        let context = comms::init(Some(communicator), traffic_class);
+        let context = plugin::init(Some(communicator), traffic_class);
         // SAFETY: as above.
         unsafe { put(out, context.map_or(null_mut(), |context| Box::into_raw(Box::new(context)).cast())) }
     })
@@ -59,7 +59,7 @@ pub(super) unsafe extern "C" fn finalize(context: *mut c_void) -> net_result {
     guard(|| {
         // SAFETY: a context from `init_v11`, which NCCL gives up here.
         let context = (!context.is_null()).then(|| unsafe { Box::from_raw(context.cast::<Arc<Context>>()) });
-        context.map_or(Ok(()), |context| comms::finalize(&context))
+        context.map_or(Ok(()), |context| plugin::finalize(&context))
     })
 }
 
@@ -77,7 +77,7 @@ pub(super) unsafe extern "C" fn listen_v11(
     // SAFETY: NCCL passes its context, room for a handle, and a place for the listen.
     guard(|| unsafe {
         put(out, null_mut())?;
-        let (listener, bytes) = comms::listen(&resolve(context)?, device)?;
+        let (listener, bytes) = plugin::listen(&resolve(context)?, device)?;
         put(handle.cast(), bytes)?;
         put(out, Box::into_raw(Box::new(listener)).cast())
     })
@@ -133,7 +133,7 @@ unsafe fn connect(
     guard(|| unsafe {
         put(out, null_mut())?;
         let handle = borrow::<[u8; HANDLE_BYTES]>(handle, "handle")?;
-        put(out, export(comms::connect(&resolve(context)?, device, handle, traffic_class(config))?))
+        put(out, export(plugin::connect(&resolve(context)?, device, handle, traffic_class(config))?))
     })
 }
 
@@ -187,7 +187,7 @@ unsafe fn set_callbacks(logger: net_logger, profile: net_profiler) {
 /// `context` must be null, which stands for the legacy context, or come from [`init_v11`].
 unsafe fn resolve(context: *mut c_void) -> Result<Arc<Context>> {
     // SAFETY: by this function's contract.
-    let context = unsafe { context.cast::<Arc<Context>>().as_ref() }.cloned().or_else(comms::legacy_context);
+    let context = unsafe { context.cast::<Arc<Context>>().as_ref() }.cloned().or_else(plugin::legacy_context);
     context.ok_or_else(|| Class::Usage.error("Braid is not initialised, or has no device"))
 }
 

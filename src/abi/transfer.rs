@@ -9,8 +9,8 @@ use braid_ffi::{NET_PTR_HOST, NET_RECEIVE_IS_POLLED, net_result};
 
 use super::guard::{borrow, guard, put};
 use super::profiler;
-use crate::comms::{Comm, Request};
 use crate::error::{Class, Result};
+use crate::plugin::{Comm, Request};
 use crate::protocol::{MAX_MESSAGE, Region, Role};
 use crate::sys::buffer::Buffer;
 

@@ -27,7 +27,7 @@ const fn not_needed(name: &'static str, meaning: &'static str) -> Inherited {
 
 const FIRST_CPU: &str = "Workers stay off the CPUs below it.";
 const RAISE_FIRST_CPU: Apply =
-    |to, _, text| values::number(text, 0..=MAX_CPU).map(|cpu| to.first_cpu = to.first_cpu.max(cpu));
+    |to, text| values::number(text, 0..=MAX_CPU).map(|cpu| to.first_cpu = to.first_cpu.max(cpu));
 const FOUND: &str = "Braid finds the number of flows and workers.";
 const CHUNKS: &str = "Chunks follow each flow's rate.";
 const EAGER: &str = "Every message up to 64 KiB goes in one write with its header.";
@@ -37,13 +37,13 @@ const POLLING: &str = "NCCL's own thread polls, and idle workers sleep.";
 const RETRIES: &str = "Braid redials until NCCL_BRAID_TIMEOUT.";
 
 pub static INHERITED: &[Inherited] = &[
-    honoured("NCCL_FAST_SOCKET_ENABLE", "As NCCL_BRAID_ENABLE.", |to, _, text| {
+    honoured("NCCL_FAST_SOCKET_ENABLE", "As NCCL_BRAID_ENABLE.", |to, text| {
         values::switch(text).map(|on| to.enable = on)
     }),
-    honoured("NCCL_FLOW_PLACEMENT_ENABLE", "As NCCL_BRAID_PLACEMENT.", |to, _, text| {
+    honoured("NCCL_FLOW_PLACEMENT_ENABLE", "As NCCL_BRAID_PLACEMENT.", |to, text| {
         values::switch(text).map(|on| to.placement = on)
     }),
-    honoured("NCCL_MIN_ZCOPY_SIZE", "Above 0, as NCCL_BRAID_ZEROCOPY_MIN.", |to, _, text| {
+    honoured("NCCL_MIN_ZCOPY_SIZE", "Above 0, as NCCL_BRAID_ZEROCOPY_MIN.", |to, text| {
         values::size(text).filter(|&size| size > 0).map(|size| to.zero_copy_min = size)
     }),
     honoured("NCCL_QUEUE_SKIP", FIRST_CPU, RAISE_FIRST_CPU),

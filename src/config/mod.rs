@@ -5,8 +5,6 @@ mod settings;
 mod values;
 
 pub use inherited::{INHERITED, Inherited};
-#[doc(hidden)]
-pub use settings::Extras;
 pub use settings::{Io, Settings, ZeroCopy};
 pub use values::cpu_list;
 
@@ -40,23 +38,21 @@ pub static TABLE: &[Setting] = &[
         default: "on",
         accepts: SWITCH,
         purpose: "Off makes Braid offer no device, so NCCL uses its own transports.",
-        apply: |to, _, text| values::switch(text).map(|on| to.enable = on),
+        apply: |to, text| values::switch(text).map(|on| to.enable = on),
     },
     Setting {
         name: "NCCL_BRAID_TIMEOUT",
         default: "120",
         accepts: "whole seconds, or 0 to wait for ever",
         purpose: "How long a peer may be unreachable with work pending. A late or paused peer does not count.",
-        apply: |to, _, text| values::seconds(text).map(|time| to.timeout = (!time.is_zero()).then_some(time)),
+        apply: |to, text| values::seconds(text).map(|time| to.timeout = (!time.is_zero()).then_some(time)),
     },
     Setting {
         name: "NCCL_BRAID_PORT_RANGE",
         default: "any",
         accepts: "any, or low-high such as 50000-50100",
         purpose: "Ports to listen on. A process needs one for each interface that it uses.",
-        apply: |to, _, text| {
-            values::or_word(text, "any", values::port_range).map(|range| to.port_range = range)
-        },
+        apply: |to, text| values::or_word(text, "any", values::port_range).map(|range| to.port_range = range),
     },
     Setting {
         name: "NCCL_BRAID_MAX_FLOWS",
@@ -64,7 +60,7 @@ pub static TABLE: &[Setting] = &[
         accepts: "1 to 64",
         purpose: "The most flows that a comm sends on. Braid finds the number up to this; a fused device has at \
                   least one on each interface.",
-        apply: |to, _, text| values::number(text, 1..=MAX_FLOWS).map(|count| to.max_flows = count),
+        apply: |to, text| values::number(text, 1..=MAX_FLOWS).map(|count| to.max_flows = count),
     },
     Setting {
         name: "NCCL_BRAID_WORKERS",
@@ -72,7 +68,7 @@ pub static TABLE: &[Setting] = &[
         accepts: "auto, or 0 to 64",
         purpose: "Threads that move bytes. auto sizes the pool from the CPU allowance and uses it when NCCL's \
                   thread is the bottleneck; a number uses that many for every comm with large messages.",
-        apply: |to, _, text| {
+        apply: |to, text| {
             values::or_word(text, "auto", |text| values::number(text, 0..=MAX_WORKERS))
                 .map(|count| to.workers = count)
         },
@@ -82,21 +78,21 @@ pub static TABLE: &[Setting] = &[
         default: "auto",
         accepts: "auto, or a list such as 4-7,12",
         purpose: "CPUs for the workers. auto takes the allowed CPUs on the NIC's NUMA node.",
-        apply: |to, _, text| values::or_word(text, "auto", cpu_list).map(|cpus| to.cpus = cpus),
+        apply: |to, text| values::or_word(text, "auto", cpu_list).map(|cpus| to.cpus = cpus),
     },
     Setting {
         name: "NCCL_BRAID_PLACEMENT",
         default: "on",
         accepts: SWITCH,
         purpose: "Gives a flow to the worker nearest the CPU that receives its packets.",
-        apply: |to, _, text| values::switch(text).map(|on| to.placement = on),
+        apply: |to, text| values::switch(text).map(|on| to.placement = on),
     },
     Setting {
         name: "NCCL_BRAID_IO",
         default: "auto",
         accepts: "auto, uring or epoll",
         purpose: "The I/O driver. auto is epoll, which is also used where io_uring is denied.",
-        apply: |to, _, text| {
+        apply: |to, text| {
             let choices =
                 [("auto", Io::Auto), ("uring", Io::Uring), ("io_uring", Io::Uring), ("epoll", Io::Epoll)];
             values::choice(text, &choices).map(|io| to.io = io)
@@ -108,7 +104,7 @@ pub static TABLE: &[Setting] = &[
         accepts: "auto, on or off",
         purpose: "Sends large messages without copying them. auto decides for each flow, and copies where the \
                   round trip is over 1 ms, or the kernel copies anyway or cannot pin the memory.",
-        apply: |to, _, text| {
+        apply: |to, text| {
             values::or_word(text, "auto", values::switch).map(|on| {
                 to.zero_copy = on.map_or(ZeroCopy::Auto, |on| if on { ZeroCopy::On } else { ZeroCopy::Off });
             })
@@ -119,28 +115,28 @@ pub static TABLE: &[Setting] = &[
         default: "64K",
         accepts: "a size such as 65536, 128K or 4M",
         purpose: "The smallest message to send without copying. Those of up to 64K are always copied.",
-        apply: |to, _, text| values::size(text).map(|size| to.zero_copy_min = size),
+        apply: |to, text| values::size(text).map(|size| to.zero_copy_min = size),
     },
     Setting {
         name: "NCCL_BRAID_STATS",
         default: "on",
         accepts: SWITCH,
         purpose: "Publishes counters in memory for braid top and braid metrics. It opens no port.",
-        apply: |to, _, text| values::switch(text).map(|on| to.stats = on),
+        apply: |to, text| values::switch(text).map(|on| to.stats = on),
     },
     Setting {
         name: "NCCL_BRAID_RECORD_DIR",
         default: "off",
         accepts: "off, or the path of a folder",
         purpose: "Each process keeps a small file there of its counters and last events, which outlives it.",
-        apply: |_, to, text| values::folder(text).map(|folder| to.record_dir = folder),
+        apply: |to, text| values::folder(text).map(|folder| to.record_dir = folder),
     },
     Setting {
         name: "NCCL_BRAID_SPEED_MBIT",
         default: "auto",
         accepts: "auto, or Mbit/s from 1 to 10000000",
         purpose: "The speed of each interface, as NCCL is told it. NCCL chooses algorithms and channels by it.",
-        apply: |_, to, text| {
+        apply: |to, text| {
             values::or_word(text, "auto", |text| values::number(text, 1..=MAX_SPEED_MBIT))
                 .map(|mbit| to.speed_mbit = mbit.map(|mbit| mbit as u32))
         },
@@ -150,7 +146,7 @@ pub static TABLE: &[Setting] = &[
         default: "auto",
         accepts: "auto, or microseconds from 0 to 1000000",
         purpose: "The network's one-way latency, as NCCL is told it. NCCL chooses algorithms by it.",
-        apply: |_, to, text| {
+        apply: |to, text| {
             values::or_word(text, "auto", |text| values::number(text, 0..=MAX_LATENCY_US))
                 .map(|micros| to.latency_us = micros.map(|micros| micros as u32))
         },
@@ -172,9 +168,12 @@ impl Default for Settings {
             zero_copy: ZeroCopy::Auto,
             zero_copy_min: 0,
             stats: false,
+            record_dir: None,
+            speed_mbit: None,
+            latency_us: None,
         };
         for setting in TABLE {
-            (setting.apply)(&mut settings, &mut Extras::default(), setting.default);
+            (setting.apply)(&mut settings, setting.default);
         }
         settings
     }
@@ -192,12 +191,6 @@ pub struct Loaded {
     pub warnings: Vec<String>,
 }
 
-impl Extras {
-    pub fn from_env() -> Self {
-        Loaded::with_extras(variable).1
-    }
-}
-
 impl Loaded {
     pub fn from_env() -> Self {
         Self::from_lookup(variable)
@@ -205,39 +198,30 @@ impl Loaded {
 
     /// Braid's own variables win over the inherited ones.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Self {
-        Self::with_extras(lookup).0
-    }
-
-    #[doc(hidden)]
-    pub fn with_extras(lookup: impl Fn(&str) -> Option<String>) -> (Self, Extras) {
-        let (mut loaded, mut extras) = (Self::default(), Extras::default());
+        let mut loaded = Self::default();
         let value =
             |name| lookup(name).map(|text| values::tidy(&text).to_owned()).filter(|text| !text.is_empty());
         for inherited in INHERITED {
             let Some(text) = value(inherited.name) else { continue };
-            if inherited
-                .apply
-                .and_then(|apply| loaded.apply(&mut extras, inherited.name, apply, &text))
-                .is_none()
-            {
+            if inherited.apply.and_then(|apply| loaded.apply(inherited.name, apply, &text)).is_none() {
                 loaded.not_needed.push(inherited.name);
             }
         }
         for &Setting { name, default, accepts, apply, .. } in TABLE {
             let Some(text) = value(name) else { continue };
-            if loaded.apply(&mut extras, name, apply, &text).is_none() {
+            if loaded.apply(name, apply, &text).is_none() {
                 loaded
                     .warnings
                     .push(format!("{name}={text:?} is not valid: it accepts {accepts}; using {default}"));
             }
         }
-        (loaded, extras)
+        loaded
     }
 
-    fn apply(&mut self, extras: &mut Extras, name: &'static str, apply: Apply, text: &str) -> Option<()> {
-        let before = (self.settings.clone(), extras.clone());
-        apply(&mut self.settings, extras, text)?;
-        if self.settings != before.0 || *extras != before.1 {
+    fn apply(&mut self, name: &'static str, apply: Apply, text: &str) -> Option<()> {
+        let before = self.settings.clone();
+        apply(&mut self.settings, text)?;
+        if self.settings != before {
             self.changed.push((name, text.to_owned()));
         }
         Some(())
@@ -291,12 +275,14 @@ mod tests {
     }
 
     #[test]
-    fn later_settings_are_read_and_listed_too() {
+    fn paths_and_link_properties_are_read_and_listed() {
         let given = [("RECORD_DIR", "'/var/log/a b'"), ("SPEED_MBIT", " 25000"), ("LATENCY_US", "0")];
         let lookup = |name: &str| given.iter().find(|it| name.ends_with(it.0)).map(|it| it.1.to_owned());
-        let (loaded, extras) = Loaded::with_extras(lookup);
+        let loaded = Loaded::from_lookup(lookup);
         let record_dir = Some("/var/log/a b".into());
-        assert_eq!(extras, Extras { record_dir, speed_mbit: Some(25_000), latency_us: Some(0) });
+        let expected =
+            Settings { record_dir, speed_mbit: Some(25_000), latency_us: Some(0), ..Settings::default() };
+        assert_eq!(loaded.settings, expected);
         assert_eq!(loaded.changed.len(), 3);
     }
 

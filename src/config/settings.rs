@@ -34,16 +34,10 @@ pub struct Settings {
     pub zero_copy: ZeroCopy,
     pub zero_copy_min: usize,
     pub stats: bool,
-}
-
-/// The settings that came after release 0.1.0, whose callers may name every field of [`Settings`].
-#[doc(hidden)]
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Extras {
+    pub record_dir: Option<PathBuf>,
     pub speed_mbit: Option<u32>,
     pub latency_us: Option<u32>,
-    pub record_dir: Option<PathBuf>,
 }
 
 /// Stores a value, or returns `None` and changes nothing if it is not acceptable.
-pub(super) type Apply = fn(&mut Settings, &mut Extras, &str) -> Option<()>;
+pub(super) type Apply = fn(&mut Settings, &str) -> Option<()>;

@@ -34,7 +34,6 @@ pub fn allowance() -> usize {
 }
 
 /// This rank's part of the [`allowance`], which it may share with the host's other ranks.
-#[doc(hidden)]
 pub fn rank_allowance() -> usize {
     let ranks = local_ranks(|name| std::env::var(name).ok()).unwrap_or_else(gpus);
     let [own, launcher] = [Pid::from_raw(0), getppid()].map(|process| allowed_cpus(process).len());

@@ -43,7 +43,6 @@ impl Interface {
         address
     }
 
-    #[doc(hidden)]
     pub fn is_last_resort(&self) -> bool {
         matches(&LAST_RESORTS.join(","), &self.name)
     }
@@ -53,7 +52,6 @@ impl Interface {
         !self.address.is_loopback() && (self.address.is_ipv4() || !self.is_link_local())
     }
 
-    #[doc(hidden)]
     pub fn is_link_local(&self) -> bool {
         match self.address {
             IpAddr::V4(address) => address.is_link_local(),
@@ -110,7 +108,6 @@ impl Choice {
     }
 
     /// Every address that the variables allow, in the kernel's order.
-    #[doc(hidden)]
     pub fn allowed(&self, all: &[Interface]) -> Vec<Interface> {
         let named = |list: &str| -> Vec<_> {
             all.iter()
@@ -126,12 +123,10 @@ impl Choice {
     }
 
     /// The address that NCCL's own bootstrap takes, whichever transport carries the data.
-    #[doc(hidden)]
     pub fn bootstrap(&self, all: &[Interface]) -> Option<Interface> {
         if self.comm_id.is_some() { self.near_root(all) } else { self.allowed(all) }.into_iter().next()
     }
 
-    #[doc(hidden)]
     pub fn allows_family(&self, address: IpAddr) -> bool {
         let wants =
             |family: &str| self.family.as_ref().is_some_and(|given| given.eq_ignore_ascii_case(family));
@@ -191,7 +186,6 @@ fn best_addresses<'a>(candidates: impl Iterator<Item = &'a Interface>) -> Vec<In
 
 /// The IPv4 link-local addresses that NCCL's sockets would use and Braid does not. Every idle
 /// interface has an IPv6 one, which says nothing of a cable.
-#[doc(hidden)]
 pub fn passed_over_as_link_local<'a>(chosen: &[Interface], allowed: &'a [Interface]) -> Vec<&'a Interface> {
     let is_unused = |it: &Interface| chosen.iter().all(|other| other.index != it.index);
     allowed.iter().filter(|it| it.address.is_ipv4() && it.is_link_local() && is_unused(it)).collect()

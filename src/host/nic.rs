@@ -50,20 +50,17 @@ impl Nic {
     }
 }
 
-#[doc(hidden)]
 pub fn mtu(interface: &Interface) -> Option<u32> {
     fs::read_to_string(format!("/sys/class/net/{}/mtu", interface.device())).ok()?.trim().parse().ok()
 }
 
 /// Whether an interface may be as fast as any of these. A management controller's USB link is not.
-#[doc(hidden)]
 pub fn rivals(interface: &Interface, others: &[Interface]) -> bool {
     let speed = Nic::of(interface).speed_mbit;
     !is_usb(interface) && others.iter().all(|other| Nic::of(other).speed_mbit <= speed)
 }
 
 /// By its bus, or by the names that Linux and Dell's tools give such a link.
-#[doc(hidden)]
 pub fn is_usb(interface: &Interface) -> bool {
     let bus = fs::read_link(format!("/sys/class/net/{}/device/subsystem", interface.device()));
     bus.is_ok_and(|bus| bus.ends_with("usb"))

@@ -16,7 +16,6 @@ use nix::sys::epoll::EpollEvent;
 use super::connection::Process;
 use super::reactor::Reactor;
 use crate::host::interfaces::Interface;
-use crate::log;
 use crate::protocol::frame::Welcome;
 use crate::protocol::handle::{HANDLE_BYTES, Handle, HandleError, MAGIC, OLDEST_VERSION, Trailer, VERSION};
 use crate::protocol::{Loss, Time};
@@ -25,6 +24,7 @@ use crate::sys::clock;
 use crate::sys::descriptor::Descriptor;
 use crate::sys::poller::Poller;
 use crate::sys::socket::{self, set_option};
+use crate::telemetry::log;
 
 /// A real peer's handle comes whole in its first packet, so few callers are ever mid-handle. Past
 /// this many the oldest is dropped; a real one dials again.

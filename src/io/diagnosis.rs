@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::candidates::Candidates;
 use crate::host::nic;
 use crate::host::route::{Reach, Route};
-use crate::log;
 use crate::protocol::{Endpoint, Failure, Region, Symptom, Time};
 use crate::sync::lock;
+use crate::telemetry::log;
 
 /// Trouble is reported after this long if the kernel has named a cause...
 const WARN_WITH_CAUSE_AFTER: Duration = Duration::from_secs(1);

@@ -14,10 +14,10 @@ use super::driver::Kind;
 use super::event_loop::EventLoop;
 use super::meter::{LONGEST_WORKER_SLEEP, Meter};
 use crate::host::cpus::Seat;
-use crate::log;
 use crate::sync::lock;
 use crate::sys::poller::{self, Waker};
 use crate::sys::{clock, thread};
+use crate::telemetry::log;
 
 struct Worker {
     seat: Seat,

@@ -18,11 +18,9 @@ const ADDRESSES_AT: usize = 25;
 pub type Token = [u8; 16];
 
 /// Tells apart the comms of one listen; 0 if either end is of release 0.1.0.
-#[doc(hidden)]
 pub type Nonce = u32;
 
 /// What follows the host name, where release 0.1.0 does not look.
-#[doc(hidden)]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Trailer {
     /// A sender draws it. In a listen's handle, any but 0 says that the receiver reads it.
@@ -90,7 +88,6 @@ impl Handle {
     }
 
     /// Further addresses take only the room that the host name leaves.
-    #[doc(hidden)]
     pub fn encode_with(&self, trailer: &Trailer) -> [u8; HANDLE_BYTES] {
         let mut out = self.encode_within(HANDLE_BYTES - 1 - size_of::<Nonce>());
         out.push(0);
@@ -118,7 +115,6 @@ impl Handle {
         Self::decode_with_trailer(bytes).map(|(handle, _)| handle)
     }
 
-    #[doc(hidden)]
     pub fn decode_with_trailer(bytes: &[u8; HANDLE_BYTES]) -> Result<(Self, Trailer), HandleError> {
         let mut rest = &bytes[..];
         if take(&mut rest)? != MAGIC {

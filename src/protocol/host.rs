@@ -16,7 +16,6 @@ pub trait Region: Clone {
     fn write(&self, offset: usize, bytes: &[u8]);
     /// Whether a GPU is polling flags in it. The kernel's copy stores in any order, so only
     /// [`write`](Self::write) may fill such a buffer.
-    #[doc(hidden)]
     fn is_polled(&self) -> bool {
         false
     }
@@ -32,22 +31,18 @@ pub trait Host {
         None
     }
     /// The shortest round trip that TCP has measured on a flow.
-    #[doc(hidden)]
     fn min_round_trip(&self, _flow: FlowId) -> Option<Duration> {
         None
     }
     /// TCP's smoothed round trip on a flow.
-    #[doc(hidden)]
     fn round_trip(&self, _flow: FlowId) -> Option<Duration> {
         None
     }
     /// The largest packet that the kernel believes to pass on a flow.
-    #[doc(hidden)]
     fn path_mtu(&self, _flow: FlowId) -> Option<u32> {
         None
     }
     /// The bytes that the comm's interface has sent, for all processes together.
-    #[doc(hidden)]
     fn interface_bytes(&self) -> Option<u64> {
         None
     }

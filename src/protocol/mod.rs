@@ -5,7 +5,6 @@
 #![forbid(unsafe_code)]
 
 pub mod frame;
-#[doc(hidden)]
 pub mod handle;
 
 mod backoff;
@@ -27,13 +26,10 @@ mod tally;
 mod transfer;
 
 pub use compat::card;
-#[doc(hidden)]
 pub use endpoint::Options;
 pub use endpoint::{Endpoint, Setup};
 pub use failure::Failure;
-#[doc(hidden)]
 pub use failure::Symptom;
-#[doc(hidden)]
 pub use features::Features;
 pub use flow::{Action, Loss};
 pub use flow_id::{FlowId, FlowSet};
@@ -41,9 +37,7 @@ pub use handle::Role;
 pub use host::{Host, Region, Time};
 pub(crate) use limits::LONG_PATH;
 pub use limits::{EAGER_MAX, MAX_FLOWS, MAX_MESSAGE, MAX_REQUESTS, STAGING_BYTES};
-#[doc(hidden)]
 pub use pool::Pool;
-#[doc(hidden)]
 pub use send::budget::FlowBudget;
 pub use tally::{FlowReport, Tally};
 pub use transfer::{Batch, Part, ReadPlan};

@@ -77,14 +77,12 @@ impl<R> Batch<R> {
     }
 
     /// Whether acknowledgements come so soon that a send loses nothing by waiting for its own.
-    #[doc(hidden)]
     pub fn suits_zero_copy(&self) -> bool {
         self.short_path
     }
 
     /// Says that the kernel keeps the buffers of its messages above [`EAGER_MAX`]. Their sends are then
     /// done only when the receiver has them, and would drop whatever else the kernel sends of them.
-    #[doc(hidden)]
     pub fn mark_zero_copied(&mut self) {
         self.zero_copied = true;
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use crate::log;
+use crate::telemetry::log;
 
 /// Keeps a fault that repeats from filling the log and a core.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);

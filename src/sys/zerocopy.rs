@@ -7,8 +7,8 @@ use std::time::Duration;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 use super::socket::Socket;
-use crate::log;
 use crate::protocol::Time;
+use crate::telemetry::log;
 
 /// This many sends in a row that the kernel copied after all show a path that always does, as
 /// loopback and veth do. One may only have met a packet capture.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use nccl_net_braid::stats::{Flow, Peer, PeerKey};
+use nccl_net_braid::telemetry::stats::{Flow, Peer, PeerKey};
 
 use super::processes::{Publisher, Scan};
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use nccl_net_braid::stats::{Counters, Peer, PeerKey, Snapshot};
+use nccl_net_braid::telemetry::stats::{Counters, Peer, PeerKey, Snapshot};
 
 use super::processes::Publisher;
 

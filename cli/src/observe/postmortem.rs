@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use nccl_net_braid::record::{Event, Level, unix_ms};
+use nccl_net_braid::telemetry::record::{Event, Level, unix_ms};
 
 use super::records::{self, SLACK_MS, Saved};
 use super::verdict;

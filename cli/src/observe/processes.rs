@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nccl_net_braid::stats::{FILE_NAME, RANK_VARIABLES, Reading, Snapshot};
+use nccl_net_braid::telemetry::stats::{FILE_NAME, RANK_VARIABLES, Reading, Snapshot};
 
 /// Several times what 4096 departed peers and as many present ones take.
 const LARGEST_TEXT: u64 = 16 << 20;

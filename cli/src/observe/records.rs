@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nccl_net_braid::record::{EXTENSION, Record};
+use nccl_net_braid::telemetry::record::{EXTENSION, Record};
 
 use super::history::{History, Window};
 use super::processes::Publisher;

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use nccl_net_braid::stats::Reading;
+use nccl_net_braid::telemetry::stats::Reading;
 use serde::{Deserialize, Serialize};
 
 use super::processes::{BLIND, Publisher, Scan, tame};

@@ -1,6 +1,6 @@
 //! The table of `braid top`.
 
-use nccl_net_braid::stats::{Flow, Peer};
+use nccl_net_braid::telemetry::stats::{Flow, Peer};
 
 use super::history::Row;
 use crate::size;
@@ -122,7 +122,7 @@ fn width(table: &[Cells], column: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use nccl_net_braid::stats::{Counters, Gauges, PeerKey, Process, Snapshot};
+    use nccl_net_braid::telemetry::stats::{Counters, Gauges, PeerKey, Process, Snapshot};
 
     use super::super::history::History;
     use super::super::processes::Publisher;

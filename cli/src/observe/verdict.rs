@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use nccl_net_braid::stats::Peer;
+use nccl_net_braid::telemetry::stats::Peer;
 use serde::Serialize;
 
 use super::history::{Row, Window};
@@ -189,7 +189,7 @@ fn slow_links(windows: &[Window]) -> Vec<Culprit> {
 
 #[cfg(test)]
 mod tests {
-    use nccl_net_braid::stats::{Counters, Gauges, PeerKey, Process, Snapshot};
+    use nccl_net_braid::telemetry::stats::{Counters, Gauges, PeerKey, Process, Snapshot};
 
     use super::*;
 

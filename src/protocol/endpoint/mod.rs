@@ -103,7 +103,6 @@ impl<R: Region> Endpoint<R> {
 
     /// The driver must also drain [`poll_resumed`](Self::poll_resumed), and may send a buffer without
     /// a copy only after [`Batch::mark_zero_copied`].
-    #[doc(hidden)]
     pub fn with_options(setup: &Setup, options: Options, now: Time) -> Self {
         let Options { features, budget, pool, trailer, is_on_this_host } = options;
         let (side, life) = match setup.card.role {
@@ -188,13 +187,11 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// Whether a flow has ever opened, whatever has happened since.
-    #[doc(hidden)]
     pub fn has_connected(&self) -> bool {
         self.has_connected
     }
 
     /// Whether no open flow reaches the peer.
-    #[doc(hidden)]
     pub fn is_stranded(&self) -> bool {
         self.flows.is_stranded()
     }
@@ -206,7 +203,6 @@ impl<R: Region> Endpoint<R> {
 
     /// Before a [`close`](Self::close) at which the buffers are still whole: copies the first sends
     /// that are not done, so that they arrive all the same.
-    #[doc(hidden)]
     pub fn salvage(&mut self) {
         if let (Side::Sender(sender), None) = (&mut self.side, self.failure) {
             sender.queue.salvage();
@@ -214,7 +210,6 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// Makes [`owes_peer`](Self::owes_peer) count the sends that are under way, done or not.
-    #[doc(hidden)]
     pub fn promise_delivery(&mut self) {
         if let Side::Sender(sender) = &mut self.side {
             sender.queue.promise_delivery();
@@ -329,12 +324,10 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// Whether a flow is not to be read until [`poll_resumed`](Self::poll_resumed) names it.
-    #[doc(hidden)]
     pub fn is_parked(&self, id: FlowId) -> bool {
         self.flows.get(id).is_some_and(|flow| flow.inbox.parked)
     }
 
-    #[doc(hidden)]
     pub fn poll_resumed(&mut self) -> Option<FlowId> {
         self.flows.pop_resumed()
     }

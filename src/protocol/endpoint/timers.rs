@@ -39,13 +39,11 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// What ails a comm that has work pending, or ailed it when it failed.
-    #[doc(hidden)]
     pub fn symptom(&self) -> Option<Symptom> {
         self.symptom.filter(|_| self.has_work() || self.failure.is_some())
     }
 
     /// The largest packet that a new flow may send, and whether data has arrived since it was set.
-    #[doc(hidden)]
     pub fn packet_limit(&self) -> Option<(u16, bool)> {
         let Side::Sender(sender) = &self.side else { return None };
         Some((sender.black_hole.packet_limit?, sender.queue.progress > sender.black_hole.limited_at))

@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitStatus};
 
 use braid_testkit::process::Process;
-use nccl_net_braid::stats::{FILE_NAME, Snapshot};
+use nccl_net_braid::telemetry::stats::{FILE_NAME, Snapshot};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 
 use braid_ffi::{NET_LOG_INFO, NET_LOG_INIT, NET_LOG_NET, NET_LOG_WARN, net_logger};
 
-use crate::journal::{self, Level};
 use crate::sync::lock;
+use crate::telemetry::journal::{self, Level};
 
 static LOGGER: Mutex<net_logger> = Mutex::new(None);
 

@@ -14,11 +14,11 @@ use crate::io::reactor::Reactor;
 use crate::protocol::frame::Welcome;
 use crate::protocol::handle::{Handle, Trailer};
 use crate::protocol::{Endpoint, Time};
-use crate::stats::Process;
 use crate::sync::lock;
 use crate::sys::clock::{self, SharedTime};
 use crate::sys::descriptor;
 use crate::sys::socket::Socket;
+use crate::telemetry::stats::Process;
 
 /// How often comms are swept and their counters published.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);

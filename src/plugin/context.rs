@@ -8,10 +8,10 @@ use super::directory::Pairing;
 use super::monitor;
 use super::runtime::Runtime;
 use crate::error::{Class, Result};
-use crate::log;
 use crate::protocol::{Endpoint, Role};
-use crate::stats::Counters;
 use crate::sync::lock;
+use crate::telemetry::log;
+use crate::telemetry::stats::Counters;
 
 /// How long `finalize` waits for peers to confirm the last messages, since the process may end
 /// right after it. Only a peer that is paused or cut off takes more than a round trip.

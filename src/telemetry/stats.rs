@@ -17,7 +17,6 @@ pub const FILE_NAME: &str = "braid-stats";
 const FIRST_LINE: &str = "braid-stats 1";
 const LAST_LINE: &str = "end";
 /// Where torchrun, Open MPI, MPICH and Slurm put a process's rank; the innermost launcher first.
-#[doc(hidden)]
 pub const RANK_VARIABLES: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
 
 /// Declares a record, with its line in the text form.
@@ -68,6 +67,10 @@ record! {
         network_wait_us: u64,
         /// Time that a posted request waited for the peer to post its half.
         peer_wait_us: u64,
+        /// Frames that arrived from this peer and failed their check. Each was sent again.
+        damaged_frames: u64,
+        /// The part of `bytes` that compression kept off the wire.
+        saved_bytes: u64,
     }
 }
 
@@ -116,7 +119,6 @@ record! {
 
 record! {
     /// Who publishes. No field holds white space.
-    #[doc(hidden)]
     Origin {
         host: String,
         pid: u32,
@@ -142,7 +144,6 @@ pub struct Snapshot {
 }
 
 /// A [`Snapshot`], and what release 0.1.0 did not publish.
-#[doc(hidden)]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     pub snapshot: Snapshot,
@@ -170,6 +171,8 @@ impl std::ops::AddAssign<&Self> for Counters {
         self.replacements = self.replacements.saturating_add(other.replacements);
         self.network_wait_us = self.network_wait_us.saturating_add(other.network_wait_us);
         self.peer_wait_us = self.peer_wait_us.saturating_add(other.peer_wait_us);
+        self.damaged_frames = self.damaged_frames.saturating_add(other.damaged_frames);
+        self.saved_bytes = self.saved_bytes.saturating_add(other.saved_bytes);
     }
 }
 

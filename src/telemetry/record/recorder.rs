@@ -13,10 +13,11 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use super::format::{EXTENSION, Record, Status};
-use crate::config::Extras;
-use crate::stats::{Origin, Peer, Reading, Snapshot};
+use crate::config::Loaded;
 use crate::sync::lock;
-use crate::{journal, log, sys};
+use crate::sys;
+use crate::telemetry::stats::{Origin, Peer, Reading, Snapshot};
+use crate::telemetry::{journal, log};
 
 /// A young process writes as often as its counters change, since it may not live long. The period
 /// grows with its age, to one at which thousands of ranks do not burden a shared file server.
@@ -63,7 +64,7 @@ pub(crate) struct Recorder(Arc<Shared>);
 impl Recorder {
     /// `None` unless a folder is set.
     pub fn open() -> Option<Self> {
-        let folder = Extras::from_env().record_dir?;
+        let folder = Loaded::from_env().settings.record_dir?;
         let mut current = lock(&SHARED);
         if OWNER.swap(std::process::id(), Relaxed) != std::process::id() {
             let started = start(&folder).inspect_err(|error| complain(&folder, error));
@@ -228,7 +229,7 @@ fn abridge(earlier: &Reading, latest: &Reading) -> [Reading; 2] {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stats::{Counters, Flow, Gauges, PeerKey, Process};
+    use crate::telemetry::stats::{Counters, Flow, Gauges, PeerKey, Process};
 
     fn reading(seconds: u64, messages: u64) -> Arc<Reading> {
         let peer = Peer { counters: Counters { messages, ..Counters::default() }, ..Peer::default() };

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use crate::journal::{Event, Level};
-use crate::stats::{self, Reading, record};
+use crate::telemetry::journal::{Event, Level};
+use crate::telemetry::stats::{self, Reading, record};
 
 pub const EXTENSION: &str = "braid";
 const FORMAT: &str = "braid-record";
@@ -87,7 +87,7 @@ fn event(line: &str) -> Option<Event> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stats::{Origin, Peer, Snapshot};
+    use crate::telemetry::stats::{Origin, Peer, Snapshot};
 
     #[test]
     fn a_record_survives_its_text_an_editor_and_later_additions() {

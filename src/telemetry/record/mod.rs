@@ -6,4 +6,4 @@ mod recorder;
 pub use format::{EXTENSION, Record, Status};
 pub(crate) use recorder::Recorder;
 
-pub use crate::journal::{Event, Level, unix_ms};
+pub use crate::telemetry::journal::{Event, Level, unix_ms};

@@ -9,6 +9,7 @@ use super::context::{Context, FINALIZE_PATIENCE};
 use super::devices::devices;
 use super::directory::Pairing;
 use super::runtime::Runtime;
+use crate::VERSION;
 use crate::config::{self, Loaded};
 use crate::error::{Class, Result};
 use crate::host::interfaces::{self, Choice, Interface};
@@ -19,7 +20,7 @@ use crate::io::reactor::Reactor;
 use crate::protocol::Role;
 use crate::sync::{lock, try_lock};
 use crate::sys::{descriptor, thread};
-use crate::{VERSION, log};
+use crate::telemetry::log;
 
 /// The last chance for those messages: enough to replace a flow several times over.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -59,7 +60,7 @@ pub(crate) fn init(communicator: Option<u64>, traffic_class: Option<u8>) -> Opti
             log::warn(&format!("not in use: {reason}"));
         }
         if started != Ok(true) {
-            devices().discover(&[]);
+            devices().discover(&[], &config::Settings::default());
             return None;
         }
     }
@@ -143,7 +144,7 @@ impl Plugin {
         let all = interfaces::all().map_err(|error| format!("cannot list the interfaces: {error}"))?;
         let choice = Choice::from_lookup(config::variable);
         let (chosen, allowed) = (choice.select(&all)?, choice.allowed(&all));
-        devices().discover(&chosen);
+        devices().discover(&chosen, &loaded.settings);
         devices().offered = allowed.iter().filter(|it| it.can_be_offered()).cloned().collect();
         let runtime = match &self.running {
             Some((runtime, _)) => runtime.clone(),

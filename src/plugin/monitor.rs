@@ -8,13 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::directory::Pairing;
+use crate::host;
 use crate::io::connection::Connection;
 use crate::protocol::{Role, Time};
-use crate::record::Recorder;
-use crate::stats::{Counters, FILE_NAME, Flow, Gauges, Origin, Peer, PeerKey, Process, Reading, Snapshot};
 use crate::sys::clock;
 use crate::sys::descriptor::Descriptor;
-use crate::{host, log};
+use crate::telemetry::log;
+use crate::telemetry::record::Recorder;
+use crate::telemetry::stats::{
+    Counters, FILE_NAME, Flow, Gauges, Origin, Peer, PeerKey, Process, Reading, Snapshot,
+};
 
 /// A stall is logged after this long, well before frameworks' watchdogs, and then at each doubling.
 const FIRST_STALL_REPORT: Duration = Duration::from_secs(30);
@@ -191,5 +194,6 @@ pub(super) fn counters(connection: &Connection) -> Counters {
         replacements: tally.replacements,
         network_wait_us: tally.network_wait.as_micros() as u64,
         peer_wait_us: tally.peer_wait.as_micros() as u64,
+        ..Counters::default()
     }
 }

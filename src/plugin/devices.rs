@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, MutexGuard};
 
-use crate::config::Extras;
+use crate::config::Settings;
 use crate::error::{Class, Result};
 use crate::host::interfaces::Interface;
 use crate::host::nic::Nic;
@@ -52,11 +52,9 @@ pub(crate) fn with_devices<T>(run: impl FnOnce(&mut Devices) -> Result<T>) -> Re
 impl Devices {
     /// Starts afresh for an NCCL that may have reloaded the plugin, and would take a fused device
     /// for a physical one. In case it has not, fused devices keep their numbers.
-    pub fn discover(&mut self, interfaces: &[Interface]) {
+    pub fn discover(&mut self, interfaces: &[Interface], given: &Settings) {
         if !self.list[..self.physical].iter().map(|device| &device.netdevs[0].interface).eq(interfaces) {
-            let given = Extras::from_env();
-            self.list =
-                interfaces.iter().enumerate().map(|(index, it)| physical(index, it, &given)).collect();
+            self.list = interfaces.iter().enumerate().map(|(index, it)| physical(index, it, given)).collect();
             self.physical = self.list.len();
         }
         self.listed = self.physical;
@@ -135,7 +133,7 @@ fn fused_name(parts: &[&Device]) -> &'static CStr {
     keep(&parts.iter().map(|part| part.name.to_bytes()).collect::<Vec<_>>().join(&b'+'))
 }
 
-fn physical(index: usize, interface: &Interface, given: &Extras) -> Device {
+fn physical(index: usize, interface: &Interface, given: &Settings) -> Device {
     let nic = Nic::of(interface);
     Device {
         name: keep(interface.name.as_bytes()),
