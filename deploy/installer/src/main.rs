@@ -66,7 +66,7 @@ fn main() -> ExitCode {
     let (target, wanted) = match Command::parse() {
         Command::Install { target, beside: true, .. } => (target, Wanted::Beside),
         Command::Install { target, version, default, .. } => {
-            // Tags are written v0.2.0.
+            // Tags are written v0.3.0.
             (target, Wanted::Current { version: version.trim().trim_start_matches('v').into(), default })
         }
         Command::Uninstall { target } => (target, Wanted::Absent),
