@@ -6,6 +6,7 @@
 use crate::DecodeError;
 use crate::column::{Column, MAX_ROWS, SAMPLE_ROWS, Sample, spread};
 use crate::half::{self, Spares};
+use crate::lookahead::Lookahead;
 use crate::model::{self, Model};
 use crate::stream::{Reader, Writer};
 use crate::vector::{Bytes, Vector};
@@ -126,6 +127,7 @@ pub(crate) fn encode<V: Vector>(
 ) -> Option<usize> {
     let flag = split_flagged::<V>(cells, next_cells(left, true), &mut halves.columns);
     let numbers = next_cells(left, flag.is_some());
+    writer.lookahead = Lookahead::from(cells, numbers[numbers.len() - 1]);
     if let Some([low, high]) = flag {
         for header in [FLAGGED, low, high] {
             writer.put_header(header)?;
@@ -161,6 +163,7 @@ pub(crate) fn decode<V: Vector>(
         _ => return Err(DecodeError::Malformed),
     };
     let numbers = next_cells(left, flags.is_some());
+    reader.lookahead = Lookahead::from(cells, numbers[0]);
     let rows = if flags.is_some() { numbers.len() / 2 } else { numbers.len() };
     for column in &mut halves.columns {
         half::decode::<V>(column, &mut halves.spares, rows, reader)?;

@@ -44,13 +44,6 @@ impl Column {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn reverse_bits<V: Vector>(&mut self) {
-        for row in self.rows_mut() {
-            V::load(row).reverse_bits().store(row);
-        }
-    }
-
     /// Replaces each row by those lanes of the vector from `pick` that are in its mask, packed side by
     /// side. `padding` fills up the last row.
     #[inline(always)]
@@ -77,11 +70,17 @@ impl Column {
         merge: impl Fn(V, V) -> V,
     ) -> Result<(), DecodeError> {
         let values = packed.memory.0.as_flattened();
+        // Two loops, since one chain from field to mask to shuffle is too long for a core to overlap.
+        let mut masks = [0; MAX_ROWS];
+        for (row, mask) in self.resize(rows).iter_mut().zip(&mut masks) {
+            let base;
+            (base, *mask) = next();
+            base.store(row);
+        }
         let mut used = 0;
-        for row in self.resize(rows) {
-            let (base, mask) = next();
+        for (row, &mask) in self.rows_mut().iter_mut().zip(&masks) {
             let window = values[used..used + LANES].try_into().expect("a row long");
-            merge(base, V::expand(mask, window)).store(row);
+            merge(V::load(row), V::expand(mask, window)).store(row);
             used += mask.count_ones() as usize;
         }
         // Otherwise values of an earlier chunk could reach the output.

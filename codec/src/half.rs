@@ -1,6 +1,7 @@
 //! One half of a block: the low or the high 16 bits of its words. Each half has a model of its own, so no
 //! element size is guessed: bf16 is two halves of floats, and fp32 is one of them above a random one.
 
+use std::convert::identity;
 use std::mem;
 
 use crate::DecodeError;
@@ -101,7 +102,10 @@ pub(crate) fn encode<V: Vector>(
             Shape::Peaked { raw: model::SIGN_AND_MANTISSA_BITS }
         }
         Model::ShortMantissa => {
-            column.reverse_bits::<V>();
+            column.map(
+                #[inline(always)]
+                |values: V| values.reverse_bits(),
+            );
             Shape::LongTailed
         }
         Model::Quotient { divisor } => {
@@ -146,24 +150,36 @@ pub(crate) fn decode<V: Vector>(
         return Ok(());
     };
     let present = if sparse { Some(reader.take(rows, 1)?) } else { None };
-    if let Model::Quotient { .. } = model {
-        levels::decode::<V>(&mut spares.errors, &mut spares.escapes, rows, reader)?;
-    }
-    levels::decode::<V>(column, &mut spares.escapes, rows, reader)?;
-
+    let Spares { errors, escapes } = spares;
+    let first = levels::decode::<V>(escapes, column, rows, reader)?;
+    let lookahead = &mut reader.lookahead;
     match model {
-        Model::Random | Model::Integer => {}
-        Model::Float { centre } => column.map(
-            #[inline(always)]
-            |values: V| model::unfold_float(values, centre),
-        ),
-        Model::ShortMantissa => column.reverse_bits::<V>(),
-        Model::Quotient { .. } if spares.errors.rows().len() != column.rows().len() => {
-            return Err(DecodeError::Malformed);
+        Model::Random | Model::Integer => first.unpack::<V>(column, escapes, lookahead, identity)?,
+        Model::Float { centre } => {
+            first.unpack(
+                column,
+                escapes,
+                lookahead,
+                #[inline(always)]
+                |values: V| model::unfold_float(values, centre),
+            )?;
         }
+        Model::ShortMantissa => first.unpack(
+            column,
+            escapes,
+            lookahead,
+            #[inline(always)]
+            |values: V| values.reverse_bits(),
+        )?,
         Model::Quotient { divisor } => {
+            first.unpack::<V>(errors, escapes, lookahead, identity)?;
+            let second = levels::decode::<V>(escapes, column, rows, reader)?;
+            second.unpack::<V>(column, escapes, &mut reader.lookahead, identity)?;
+            if errors.rows().len() != column.rows().len() {
+                return Err(DecodeError::Malformed);
+            }
             let inverse = model::inverse(divisor);
-            for (row, errors) in column.rows_mut().iter_mut().zip(spares.errors.rows()) {
+            for (row, errors) in column.rows_mut().iter_mut().zip(errors.rows()) {
                 model::join_quotient(V::load(row), V::load(errors), inverse).store(row);
             }
         }
@@ -172,10 +188,10 @@ pub(crate) fn decode<V: Vector>(
     let Some(mut present) = present else {
         return if column.rows().len() == rows { Ok(()) } else { Err(DecodeError::Malformed) };
     };
-    mem::swap(column, &mut spares.escapes);
+    mem::swap(column, escapes);
     column.expand(
         rows,
-        &spares.escapes,
+        escapes,
         #[inline(always)]
         || (V::zero(), present.next::<V>().equals(V::splat(1)).mask()),
         #[inline(always)]

@@ -4,10 +4,12 @@
 //! is all ones or more *escapes*: the excess goes on to the next level, where such values lie side by side.
 //! The last level caps nothing. This approaches a Golomb code without a loop over values.
 
+use std::convert::identity;
 use std::mem;
 
 use crate::DecodeError;
 use crate::column::{Column, SAMPLE_VALUES, Sample};
+use crate::lookahead::Lookahead;
 use crate::stream::{Fields, Reader, Writer};
 use crate::vector::{LANE_BITS, Vector, low_bits};
 
@@ -18,7 +20,7 @@ const MAX_CAPPED: u32 = 7;
 /// About what a value costs in all later levels, unless it has fewer bits left.
 const ESCAPE_BITS: u32 = 4;
 /// One more bit for every value pays while more than these shares escape.
-const PEAKED_ESCAPES: u32 = SAMPLE_VALUES * 30 / 100;
+const PEAKED_ESCAPES: u32 = SAMPLE_VALUES * 36 / 100;
 const LONG_TAILED_ESCAPES: u32 = SAMPLE_VALUES * 40 / 100;
 
 /// How a column's values are distributed, which decides the levels that the encoder tries.
@@ -144,46 +146,74 @@ pub(crate) fn encode_last<V: Vector>(column: &Column, width: u32, writer: &mut W
     Some(())
 }
 
-/// Reads a column of at most `most_rows` rows, and leaves anything in `spare`.
+/// A level of a chunk that is being decoded.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stored<'a> {
+    level: Level,
+    rows: usize,
+    fields: Fields<'a>,
+}
+
+impl Stored<'_> {
+    /// Fills `column` with the level's values, passed through `map`, which costs less here than in a loop of
+    /// its own. `escapes` holds the values of the next level.
+    #[inline(always)]
+    pub(crate) fn unpack<V: Vector>(
+        self,
+        column: &mut Column,
+        escapes: &Column,
+        lookahead: &mut Lookahead,
+        map: impl Fn(V) -> V,
+    ) -> Result<(), DecodeError> {
+        let Self { level, rows, mut fields } = self;
+        if level.capped == 0 {
+            for row in column.resize(rows) {
+                lookahead.step::<V>();
+                map(fields.next()).store(row);
+            }
+            return Ok(());
+        }
+        let cap = V::splat(level.cap());
+        column.expand(
+            rows,
+            escapes,
+            #[inline(always)]
+            || {
+                lookahead.step::<V>();
+                let values = fields.next::<V>();
+                (values, values.at_least(cap).mask())
+            },
+            #[inline(always)]
+            |values, excess| map(values.add(excess.shl(level.raw))),
+        )
+    }
+}
+
+/// Reads a column of at most `most_rows` rows. It returns the first level, leaves that level's escapes in
+/// `escapes`, and leaves anything in `spare`.
 #[inline(always)]
-pub(crate) fn decode<V: Vector>(
-    column: &mut Column,
+pub(crate) fn decode<'a, V: Vector>(
+    escapes: &mut Column,
     spare: &mut Column,
     mut most_rows: usize,
-    reader: &mut Reader,
-) -> Result<(), DecodeError> {
-    let mut levels = [(Level::default(), 0, Fields::default()); MAX_LEVELS];
+    reader: &mut Reader<'a>,
+) -> Result<Stored<'a>, DecodeError> {
+    let mut levels = [Stored::default(); MAX_LEVELS];
     let mut last = 0;
     loop {
         let (level, rows) = Level::parse(reader.header::<V>()?);
         if last == MAX_LEVELS || rows > most_rows || !(1..=LANE_BITS).contains(&level.width()) {
             return Err(DecodeError::Malformed);
         }
-        levels[last] = (level, rows, reader.take(rows, level.width())?);
+        levels[last] = Stored { level, rows, fields: reader.take(rows, level.width())? };
         if level.capped == 0 {
             break;
         }
         (last, most_rows) = (last + 1, rows);
     }
-
-    let (_, rows, mut fields) = levels[last];
-    for row in column.resize(rows) {
-        fields.next::<V>().store(row);
+    for stored in levels[1..=last].iter().rev() {
+        stored.unpack::<V>(spare, escapes, &mut reader.lookahead, identity)?;
+        mem::swap(escapes, spare);
     }
-    for &(level, rows, mut fields) in levels[..last].iter().rev() {
-        mem::swap(column, spare);
-        let cap = V::splat(level.cap());
-        column.expand(
-            rows,
-            spare,
-            #[inline(always)]
-            || {
-                let values = fields.next::<V>();
-                (values, values.at_least(cap).mask())
-            },
-            #[inline(always)]
-            |values, excess| values.add(excess.shl(level.raw)),
-        )?;
-    }
-    Ok(())
+    Ok(levels[0])
 }

@@ -20,6 +20,7 @@ mod chunk;
 mod column;
 mod half;
 mod levels;
+mod lookahead;
 mod model;
 mod repeats;
 mod stream;

@@ -4,6 +4,7 @@
 //! serves them all. Bits fill a lane from its lowest, and then go on in the same lane of the next vector.
 
 use crate::DecodeError;
+use crate::lookahead::Lookahead;
 use crate::vector::{Bytes, LANE_BIT, LANE_BITS, Vector, low_bits};
 
 const BITS: usize = LANE_BITS as usize;
@@ -13,12 +14,19 @@ pub(crate) struct Writer<'a, V> {
     written: usize,
     pending: V,
     pending_bits: u32,
+    pub(crate) lookahead: Lookahead,
 }
 
 impl<'a, V: Vector> Writer<'a, V> {
     #[inline(always)]
     pub(crate) fn new(output: &'a mut [u8]) -> Self {
-        Self { vectors: output.as_chunks_mut().0, written: 0, pending: V::zero(), pending_bits: 0 }
+        Self {
+            vectors: output.as_chunks_mut().0,
+            written: 0,
+            pending: V::zero(),
+            pending_bits: 0,
+            lookahead: Lookahead::nowhere(),
+        }
     }
 
     /// Checks that there is room for `fields` calls of `put`.
@@ -31,6 +39,7 @@ impl<'a, V: Vector> Writer<'a, V> {
     /// Appends a field, which has no bit set beyond `width`.
     #[inline(always)]
     pub(crate) fn put(&mut self, field: V, width: u32) {
+        self.lookahead.step::<V>();
         self.pending = self.pending | field.shl(self.pending_bits);
         self.pending_bits += width;
         if self.pending_bits >= LANE_BITS {
@@ -62,11 +71,12 @@ impl<'a, V: Vector> Writer<'a, V> {
 pub(crate) struct Reader<'a> {
     input: &'a [u8],
     position: usize,
+    pub(crate) lookahead: Lookahead,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(input: &'a [u8]) -> Self {
-        Self { input, position: 0 }
+        Self { input, position: 0, lookahead: Lookahead::nowhere() }
     }
 
     /// Steps over `count` fields of 1 to 16 bits, which can then be read at any time.

@@ -1,7 +1,8 @@
 //! The operations that the codec is written in. `arch` implements them for each processor.
 //!
 //! Whatever is generic over [`Vector`] is `#[inline(always)]`, closures included. It is then compiled
-//! inside a back end's entry point, which is where that back end's instructions are enabled.
+//! inside a back end's entry point, which is where that back end's instructions are enabled. A method passed
+//! by its path is not inlined, and halves the speed.
 
 use std::ops::{BitAnd, BitOr, BitXor};
 
@@ -50,6 +51,10 @@ pub(crate) trait Vector:
     fn compress(self, mask: u16, row: &mut Row);
     /// Deals the first values of `row` to the lanes of `mask`, and zero to the others.
     fn expand(mask: u16, row: &Row) -> Self;
+
+    /// Asks for a cache line. Any address will do.
+    #[inline(always)]
+    fn prefetch(_address: *const Bytes) {}
 
     #[inline(always)]
     fn zero() -> Self {

@@ -82,6 +82,12 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn prefetch(address: *const Bytes) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
     fn add(self, other: Self) -> Self {
         Self(avx2!(_mm256_add_epi16(self.0, other.0)))
     }

@@ -1,6 +1,7 @@
 //! NEON, with two registers to a vector.
 
 use std::arch::aarch64::*;
+use std::arch::asm;
 
 use super::bit_operators;
 use super::shuffles::{COMPRESS, EXPAND};
@@ -96,6 +97,12 @@ impl Vector for Neon {
         let registers = neon!(uint8x16x2_t(vreinterpretq_u8_u16(self.0), vreinterpretq_u8_u16(self.1)));
         // SAFETY: as for `store`.
         unsafe { vst1q_u8_x2(bytes.as_mut_ptr(), registers) }
+    }
+
+    #[inline(always)]
+    fn prefetch(address: *const Bytes) {
+        // SAFETY: a prefetch never faults. Its intrinsic is not stable yet.
+        unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
     }
 
     #[inline(always)]
