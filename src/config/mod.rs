@@ -6,7 +6,7 @@ mod values;
 
 pub use inherited::{INHERITED, Inherited};
 pub use settings::{Io, Settings, ZeroCopy};
-pub use values::cpu_list;
+pub use values::{cpu_list, duration};
 
 use crate::protocol::MAX_FLOWS;
 use settings::Apply;
@@ -43,7 +43,7 @@ pub static TABLE: &[Setting] = &[
     Setting {
         name: "NCCL_BRAID_TIMEOUT",
         default: "120",
-        accepts: "whole seconds, or 0 to wait for ever",
+        accepts: "seconds, a time such as 5m, or 0 to wait for ever",
         purpose: "How long a peer may be unreachable with work pending. A late or paused peer does not count.",
         apply: |to, text| values::seconds(text).map(|time| to.timeout = (!time.is_zero()).then_some(time)),
     },
@@ -134,20 +134,20 @@ pub static TABLE: &[Setting] = &[
     Setting {
         name: "NCCL_BRAID_SPEED_MBIT",
         default: "auto",
-        accepts: "auto, or Mbit/s from 1 to 10000000",
+        accepts: "auto, Mbit/s, or a rate such as 100G, up to 10T",
         purpose: "The speed of each interface, as NCCL is told it. NCCL chooses algorithms and channels by it.",
         apply: |to, text| {
-            values::or_word(text, "auto", |text| values::number(text, 1..=MAX_SPEED_MBIT))
+            values::or_word(text, "auto", |text| values::megabits(text, 1..=MAX_SPEED_MBIT))
                 .map(|mbit| to.speed_mbit = mbit.map(|mbit| mbit as u32))
         },
     },
     Setting {
         name: "NCCL_BRAID_LATENCY_US",
         default: "auto",
-        accepts: "auto, or microseconds from 0 to 1000000",
+        accepts: "auto, microseconds, or a time such as 2ms, up to 1s",
         purpose: "The network's one-way latency, as NCCL is told it. NCCL chooses algorithms by it.",
         apply: |to, text| {
-            values::or_word(text, "auto", |text| values::number(text, 0..=MAX_LATENCY_US))
+            values::or_word(text, "auto", |text| values::microseconds(text, 0..=MAX_LATENCY_US))
                 .map(|micros| to.latency_us = micros.map(|micros| micros as u32))
         },
     },
