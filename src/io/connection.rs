@@ -501,7 +501,11 @@ impl Connection {
         let route = state.entry(id).and_then(|entry| Some((entry.rail, entry.attempt?)));
         let is_elsewhere = route.is_some_and(|(rail, index)| state.rails[rail].is_elsewhere(index));
         let is_stray = loss == Loss::Refused && is_elsewhere && state.endpoint.has_connected();
+        let was_reachable = state.endpoint.is_connected() && !state.endpoint.is_stranded();
         state.endpoint.handle_loss(id, if is_stray { Loss::Broken } else { loss }, clock::now());
+        if was_reachable && state.endpoint.is_stranded() {
+            crate::telemetry::log::lost(&self.label);
+        }
     }
 
     fn apply_actions(&self, state: &mut State, local: &mut Option<Local>) {

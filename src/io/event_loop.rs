@@ -460,7 +460,7 @@ impl Turn {
                 // The kernel tells why a dial failed only once, and a write may take the answer.
                 Err(libc::ECONNREFUSED) => connection.handle_loss(state, id, Loss::Refused),
                 // After any other failed write, what the peer wrote is still read.
-                _ if is_read => state.endpoint.handle_loss(id, Loss::Broken, now),
+                _ if is_read => connection.handle_loss(state, id, Loss::Broken),
                 _ => {}
             }
         });

@@ -74,13 +74,15 @@ impl Context {
         let name = self.communicator.map_or("all communicators".into(), |id| format!("communicator {id:#x}"));
         log::info(&format!(
             "{name} ended: {closed} comms, sent {} bytes, received {} bytes, resent {} bytes, replaced {} flows, \
-             waited {:.3} s on the network and {:.3} s on peers",
+             waited {:.3} s on the network and {:.3} s on peers, saved {} bytes by compression, met {} damaged frames",
             sent.bytes,
             received.bytes,
             sent.resent_bytes,
             sent.replacements,
             (sent.network_wait_us + received.network_wait_us) as f64 / 1e6,
             (sent.peer_wait_us + received.peer_wait_us) as f64 / 1e6,
+            sent.saved_bytes,
+            sent.damaged_frames + received.damaged_frames,
         ));
     }
 }

@@ -53,6 +53,7 @@ fn plugin() -> MutexGuard<'static, Plugin> {
 /// Braid is off or has no interface: NCCL 2.28 and 2.29 can crash if `init` fails, so it succeeds
 /// and offers no device.
 pub(crate) fn init(communicator: Option<u64>, traffic_class: Option<u8>) -> Option<Arc<Context>> {
+    crate::telemetry::origin::note_communicator(communicator);
     let mut plugin = plugin();
     if plugin.contexts == 0 || communicator.is_none() {
         let started = plugin.start();

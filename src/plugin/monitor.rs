@@ -15,9 +15,7 @@ use crate::sys::clock;
 use crate::sys::descriptor::Descriptor;
 use crate::telemetry::log;
 use crate::telemetry::record::Recorder;
-use crate::telemetry::stats::{
-    Counters, FILE_NAME, Flow, Gauges, Origin, Peer, PeerKey, Process, Reading, Snapshot,
-};
+use crate::telemetry::stats::{Counters, FILE_NAME, Flow, Gauges, Origin, Peer, PeerKey, Process, Snapshot};
 
 /// A stall is logged after this long, well before frameworks' watchdogs, and then at each doubling.
 const FIRST_STALL_REPORT: Duration = Duration::from_secs(30);
@@ -80,15 +78,15 @@ impl Monitor {
         for pairing in ended {
             *self.ended.entry(key(pairing)).or_default() += &counters(&pairing.connection);
         }
-        let snapshot = Snapshot { process, peers: self.peers(&pairings, now) };
-        let reading = Reading { snapshot, origin: Some(self.origin(pairings.iter().chain(ended))) };
+        let origin = self.origin(pairings.iter().chain(ended));
+        let snapshot = Snapshot { process, origin, peers: self.peers(&pairings, now) };
         if let Some(file) = &self.file {
-            let text = reading.to_string();
+            let text = snapshot.to_string();
             // A reader rejects a torn text, and the next second brings another.
             let _ = file.write_all_at(text.as_bytes(), 0).and_then(|()| file.set_len(text.len() as u64));
         }
         if let Some(recorder) = &self.recorder {
-            recorder.update(reading);
+            recorder.update(snapshot);
         }
     }
 

@@ -11,10 +11,15 @@ const EVENTS_KEPT: usize = 32;
 const LONGEST_TEXT: usize = 400;
 /// Trouble this old no longer explains what happens now: frameworks give up well within it.
 const STALE_AFTER_MS: u64 = 3_600_000;
+const LOSSES_KEPT: usize = 32;
+/// A launcher ends a whole job within this time. An earlier loss was one that the job outlived.
+const LOSS_STALE_AFTER_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     Info,
+    /// Another process went without a goodbye. It is not logged, since it may well be harmless.
+    Loss,
     Stall,
     Warning,
 }
@@ -31,16 +36,19 @@ pub struct Event {
 struct Journal {
     pid: u32,
     events: Vec<Event>,
+    /// Kept apart, so that flows which are often reset push no warning out.
+    losses: Vec<Event>,
     follower: Option<Thread>,
 }
 
-static JOURNAL: Mutex<Journal> = Mutex::new(Journal { pid: 0, events: Vec::new(), follower: None });
+static JOURNAL: Mutex<Journal> =
+    Mutex::new(Journal { pid: 0, events: Vec::new(), losses: Vec::new(), follower: None });
 
 fn journal() -> MutexGuard<'static, Journal> {
     let (mut journal, pid) = (lock(&JOURNAL), std::process::id());
     // A forked child has neither its parent's past nor its threads.
     if journal.pid != pid {
-        *journal = Journal { pid, events: Vec::new(), follower: None };
+        *journal = Journal { pid, events: Vec::new(), losses: Vec::new(), follower: None };
     }
     journal
 }
@@ -59,19 +67,33 @@ impl Event {
 
 pub(crate) fn note(level: Level, text: &str) {
     let mut journal = journal();
-    add(&mut journal.events, Event::new(unix_ms(), level, text));
+    let event = Event::new(unix_ms(), level, text);
+    match level {
+        Level::Loss => add_loss(&mut journal.losses, event),
+        _ => add(&mut journal.events, event),
+    }
     if let Some(follower) = journal.follower.as_ref().filter(|_| level != Level::Info) {
         follower.unpark();
     }
 }
 
-/// Has `thread` unparked at each stall and warning.
+/// Has `thread` unparked at each loss, stall and warning.
 pub(crate) fn follow(thread: Thread) {
     journal().follower = Some(thread);
 }
 
 pub(crate) fn events() -> Vec<Event> {
-    journal().events.clone()
+    let journal = journal();
+    [&journal.events[..], &journal.losses].concat()
+}
+
+/// The first losses of a job's end are the ones that say who went first. Of one peer's only the last
+/// counts, since the peer outlived the others.
+fn add_loss(losses: &mut Vec<Event>, loss: Event) {
+    losses.retain(|it| it.text != loss.text && it.at_ms + LOSS_STALE_AFTER_MS > loss.at_ms);
+    if losses.len() < LOSSES_KEPT {
+        losses.push(loss);
+    }
 }
 
 /// One failure brings a flood of others, so trouble is dropped last, and from the middle.
@@ -97,6 +119,19 @@ mod tests {
         assert_eq!(events[0].at_ms, 1);
         add(&mut events, Event::new(2 + STALE_AFTER_MS, Level::Info, "now"));
         assert_eq!((events[0].at_ms, &*events[EVENTS_KEPT - 1].text), (2, "now"));
+    }
+
+    #[test]
+    fn the_first_losses_are_kept_until_they_are_stale() {
+        let mut losses = Vec::new();
+        let mut lose = |at_ms, peer: u64| {
+            add_loss(&mut losses, Event::new(at_ms, Level::Loss, &peer.to_string()));
+            (losses.len(), losses[0].at_ms)
+        };
+        assert_eq!([lose(1, 0), lose(2, 0)], [(1, 1), (1, 2)]);
+        (1..100).for_each(|peer| _ = lose(3, peer));
+        assert_eq!(lose(1 + LOSS_STALE_AFTER_MS, 100), (LOSSES_KEPT, 2));
+        assert_eq!(lose(3 + LOSS_STALE_AFTER_MS, 100), (1, 3 + LOSS_STALE_AFTER_MS));
     }
 
     #[test]

@@ -34,12 +34,19 @@ pub(crate) fn stall(text: &str) {
     emit(Level::Stall, text);
 }
 
+/// Notes for the record alone that a comm's last flow was closed from the far end, with no goodbye.
+/// Call it at once, also for an idle comm: if the peer was killed, the launcher is about to end this
+/// process too. `comm` holds the peer's first listener in brackets, as the warning of a failure does.
+pub(crate) fn lost(comm: &str) {
+    journal::note(Level::Loss, comm);
+}
+
 fn emit(level: Level, text: &str) {
     journal::note(level, text);
     let (level, subsystems) = match level {
         Level::Warning => (NET_LOG_WARN, c_ulong::MAX),
         // NCCL's default mask shows INIT but not NET.
-        Level::Info | Level::Stall => (NET_LOG_INFO, NET_LOG_INIT | NET_LOG_NET),
+        _ => (NET_LOG_INFO, NET_LOG_INIT | NET_LOG_NET),
     };
     let line = format!("NET/Braid : {text}").replace(char::is_control, "?");
     let logger = lock(&LOGGER);

@@ -2,5 +2,6 @@
 
 pub(crate) mod journal;
 pub(crate) mod log;
+pub(crate) mod origin;
 pub mod record;
 pub mod stats;

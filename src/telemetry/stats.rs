@@ -16,8 +16,6 @@ use std::str::FromStr;
 pub const FILE_NAME: &str = "braid-stats";
 const FIRST_LINE: &str = "braid-stats 1";
 const LAST_LINE: &str = "end";
-/// Where torchrun, Open MPI, MPICH and Slurm put a process's rank; the innermost launcher first.
-pub const RANK_VARIABLES: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
 
 /// Declares a record, with its line in the text form.
 macro_rules! record {
@@ -124,6 +122,12 @@ record! {
         pid: u32,
         /// Empty if no launcher gave one.
         rank: String,
+        /// The launcher's name for the job, or else NCCL's for the first communicator; empty if neither is known.
+        job: String,
+        /// Empty outside Kubernetes.
+        pod: String,
+        /// Names the kernel and its network namespace, which tells hosts of one name apart.
+        machine: String,
         /// The addresses by which its peers know it, with commas between them.
         listeners: String,
     }
@@ -140,25 +144,14 @@ pub struct Peer {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Snapshot {
     pub process: Process,
+    pub origin: Origin,
     pub peers: Vec<Peer>,
 }
 
-/// A [`Snapshot`], and what release 0.1.0 did not publish.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Reading {
-    pub snapshot: Snapshot,
-    pub origin: Option<Origin>,
-}
-
-impl Origin {
-    pub(crate) fn of_this_process() -> Self {
-        let rank = |name: &&str| std::env::var(name).ok()?.trim().parse::<u32>().ok();
-        Self {
-            host: crate::host::name().replace(|it: char| !it.is_ascii_graphic(), "?"),
-            pid: std::process::id(),
-            rank: RANK_VARIABLES.iter().find_map(rank).map(|rank| rank.to_string()).unwrap_or_default(),
-            listeners: String::new(),
-        }
+impl Counters {
+    /// The payload that crossed the network, by which a link's speed is judged.
+    pub fn wire_bytes(&self) -> u64 {
+        self.bytes.saturating_sub(self.saved_bytes)
     }
 }
 
@@ -187,27 +180,11 @@ impl std::ops::AddAssign<&Self> for Gauges {
 
 impl Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Reading { snapshot: self.clone(), ..Reading::default() }.fmt(f)
-    }
-}
-
-impl FromStr for Snapshot {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().map(|reading: Reading| reading.snapshot)
-    }
-}
-
-impl Display for Reading {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{FIRST_LINE}\nprocess")?;
-        self.snapshot.process.write(f)?;
-        if let Some(origin) = &self.origin {
-            f.write_str("\norigin")?;
-            origin.write(f)?;
-        }
-        for peer in &self.snapshot.peers {
+        self.process.write(f)?;
+        f.write_str("\norigin")?;
+        self.origin.write(f)?;
+        for peer in &self.peers {
             f.write_str("\npeer")?;
             peer.key.write(f)?;
             peer.counters.write(f)?;
@@ -217,11 +194,11 @@ impl Display for Reading {
                 flow.write(f)?;
             }
         }
-        writeln!(f, "\n{LAST_LINE} uptime_ms={}", self.snapshot.process.uptime_ms)
+        writeln!(f, "\n{LAST_LINE} uptime_ms={}", self.process.uptime_ms)
     }
 }
 
-impl FromStr for Reading {
+impl FromStr for Snapshot {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -229,21 +206,21 @@ impl FromStr for Reading {
     }
 }
 
-impl Reading {
+impl Snapshot {
     /// Takes the lines up to and with its last.
     pub(crate) fn from_lines<'a>(lines: &mut impl Iterator<Item = &'a str>) -> Result<Self, &'static str> {
         if lines.next() != Some(FIRST_LINE) {
             return Err("the counters are in an unknown format");
         }
-        let Self { mut snapshot, mut origin } = Self::default();
+        let mut snapshot = Self::default();
         for (kind, words) in lines.map(split) {
             match (kind, snapshot.peers.last_mut()) {
                 (LAST_LINE, _) if Process::read(&words).uptime_ms == snapshot.process.uptime_ms => {
-                    return Ok(Self { snapshot, origin });
+                    return Ok(snapshot);
                 }
                 (LAST_LINE, _) => break,
                 ("process", _) => snapshot.process = Process::read(&words),
-                ("origin", _) => origin = Some(Origin::read(&words)),
+                ("origin", _) => snapshot.origin = Origin::read(&words),
                 ("flow", Some(peer)) => peer.flows.push(Flow::read(&words)),
                 ("peer", _) => snapshot.peers.push(Peer {
                     key: PeerKey::read(&words),
@@ -276,8 +253,11 @@ mod tests {
             gauges: Gauges { pending: 2, ..Gauges::default() },
             flows: vec![Flow { rate: 5, benched: true, ..Flow::default() }],
         };
-        let snapshot =
-            Snapshot { process: Process { uptime_ms: 3, ..Process::default() }, peers: vec![peer] };
+        let snapshot = Snapshot {
+            process: Process { uptime_ms: 3, ..Process::default() },
+            origin: Origin { job: "7.0".into(), ..Origin::default() },
+            peers: vec![peer],
+        };
         let text = snapshot.to_string();
         assert_eq!(text.replace("\nflow", " new=1\nrail a=b\nflow").parse(), Ok(snapshot));
         assert!(text[..text.len() - 4].parse::<Snapshot>().is_err());
@@ -285,7 +265,10 @@ mod tests {
 
     #[test]
     fn half_a_rewrite_is_refused() {
-        let at = |uptime_ms| Snapshot { process: Process { uptime_ms, ..Process::default() }, peers: vec![] };
+        let at = |uptime_ms| Snapshot {
+            process: Process { uptime_ms, ..Process::default() },
+            ..Snapshot::default()
+        };
         let (old, new) = (at(1000).to_string(), at(2000).to_string());
         let middle = old.rfind(LAST_LINE).unwrap();
         assert!([&new[..middle], &old[middle..]].concat().parse::<Snapshot>().is_err());

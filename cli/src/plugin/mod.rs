@@ -46,7 +46,8 @@ impl Net {
             Source::Library(path) => library::exported_table(path, abi)?,
         };
         let init = Init {
-            communicator: 1,
+            // Any other number would make all benchmarks one job, in the counters.
+            communicator: 0,
             traffic_class: NET_UNSET,
             logger: log::LOGGER,
             profiler: Some(ignore_event),

@@ -7,15 +7,17 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use crate::telemetry::journal::{Event, Level};
-use crate::telemetry::stats::{self, Reading, record};
+use crate::telemetry::stats::{self, Snapshot, record};
 
 pub const EXTENSION: &str = "braid";
+/// That of a record while it is written.
+pub const DRAFT_EXTENSION: &str = "braid-draft";
 const FORMAT: &str = "braid-record";
 const VERSION: &str = "1";
 /// The line after which the counters come.
 const COUNTERS: &str = "counters";
-const LEVELS: [(Level, &str); 3] =
-    [(Level::Info, "info"), (Level::Stall, "stall"), (Level::Warning, "warning")];
+const LEVELS: [(Level, &str); 4] =
+    [(Level::Info, "info"), (Level::Loss, "loss"), (Level::Stall, "stall"), (Level::Warning, "warning")];
 
 record! {
     /// Times are since 1970.
@@ -28,6 +30,8 @@ record! {
         moved_ms: u64,
         /// The process has exited, or has ended its last communicator.
         ended: bool,
+        /// What the process gave to `exit`; 0 until then.
+        exit_status: u8,
     }
 }
 
@@ -36,8 +40,8 @@ pub struct Record {
     pub status: Status,
     pub events: Vec<Event>,
     /// With `latest`, this gives rates.
-    pub earlier: Reading,
-    pub latest: Reading,
+    pub earlier: Snapshot,
+    pub latest: Snapshot,
 }
 
 impl Display for Record {
@@ -72,8 +76,8 @@ impl FromStr for Record {
                 _ => {}
             }
         }
-        let mut reading = || Reading::from_lines(&mut lines).map_err(|_| "it is cut short");
-        Ok(Self { status, events, earlier: reading()?, latest: reading()? })
+        let mut snapshot = || Snapshot::from_lines(&mut lines).map_err(|_| "it is cut short");
+        Ok(Self { status, events, earlier: snapshot()?, latest: snapshot()? })
     }
 }
 
@@ -87,17 +91,18 @@ fn event(line: &str) -> Option<Event> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::telemetry::stats::{Origin, Peer, Snapshot};
+    use crate::telemetry::stats::{Origin, Peer};
 
     #[test]
     fn a_record_survives_its_text_an_editor_and_later_additions() {
         let record = Record {
             status: Status { written_ms: 5, ended: true, ..Status::default() },
             events: vec![Event::new(4, Level::Stall, "a b=c\ncounters")],
-            earlier: Reading::default(),
-            latest: Reading {
-                snapshot: Snapshot { peers: vec![Peer::default()], ..Snapshot::default() },
-                origin: Some(Origin { pid: 7, listeners: "[::1]:7".into(), ..Origin::default() }),
+            earlier: Snapshot::default(),
+            latest: Snapshot {
+                origin: Origin { pid: 7, listeners: "[::1]:7".into(), ..Origin::default() },
+                peers: vec![Peer::default()],
+                ..Snapshot::default()
             },
         };
         let text = record.to_string();
@@ -107,5 +112,16 @@ mod tests {
         }
         assert_eq!(text[..text.len() - 20].parse::<Record>(), Err("it is cut short"));
         assert!(text.replace("record 1", "record 2").parse::<Record>().unwrap_err().contains("newer"));
+    }
+
+    /// A rank of `braid perf` left it, when Braid knew nothing of jobs, damage or compression.
+    #[test]
+    fn a_stored_record_opens_whole() {
+        let stored = include_str!("stored.braid");
+        let rewritten = stored.parse::<Record>().unwrap().to_string();
+        assert_eq!(rewritten.lines().count(), stored.lines().count());
+        for (old, new) in stored.lines().zip(rewritten.lines()) {
+            assert!(old.split(' ').all(|word| new.split(' ').any(|it| it == word)), "{old}\n{new}");
+        }
     }
 }

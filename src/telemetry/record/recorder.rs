@@ -3,20 +3,22 @@
 //! A thread of its own makes every call on the file system, and holds no lock meanwhile. So a folder
 //! that is full, slow or stuck costs the job nothing, but for one short wait at its end.
 
-use std::cmp::Reverse;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::abridge::abridge;
+use super::file::RecordFile;
 use super::format::{EXTENSION, Record, Status};
+use super::neighbours;
 use crate::config::Loaded;
-use crate::sync::lock;
+use crate::sync::{lock, try_lock};
 use crate::sys;
-use crate::telemetry::stats::{Origin, Peer, Reading, Snapshot};
+use crate::telemetry::stats::{Origin, Snapshot};
 use crate::telemetry::{journal, log};
 
 /// A young process writes as often as its counters change, since it may not live long. The period
@@ -28,8 +30,6 @@ const AGE_PER_PERIOD: u64 = 10;
 const LEAST_PAUSE: Duration = Duration::from_millis(20);
 /// The earlier counters are one to two times this old: several steps of training.
 const WINDOW_MS: u64 = 15_000;
-/// With the journal's bounds, this keeps a file under 100 KiB.
-const PEERS_KEPT: usize = 64;
 /// How long an ending process waits for its last write; many round trips to a file server.
 const LAST_WRITE_PATIENCE: Duration = Duration::from_millis(250);
 
@@ -37,7 +37,7 @@ const LAST_WRITE_PATIENCE: Duration = Duration::from_millis(250);
 struct State {
     status: Status,
     /// The earlier counters, the next to take their place, and the latest.
-    readings: [Arc<Reading>; 3],
+    snapshots: [Arc<Snapshot>; 3],
     updated_ms: u64,
     /// Open [`Recorder`]s.
     users: usize,
@@ -78,9 +78,9 @@ impl Recorder {
         Some(Self(shared))
     }
 
-    pub fn update(&self, reading: Reading) {
+    pub fn update(&self, snapshot: Snapshot) {
         let mut state = lock(&self.0.state);
-        state.add(Arc::new(reading), journal::unix_ms());
+        state.add(Arc::new(snapshot), journal::unix_ms());
         if state.updated_ms + SHORTEST_PERIOD_MS / 2 >= state.status.due_ms {
             self.0.wake();
         }
@@ -93,16 +93,40 @@ impl Drop for Recorder {
             let mut state = lock(&self.0.state);
             state.users -= 1;
             if state.users == 0 {
-                self.0.end(state);
+                self.0.end(state, 0);
             }
         }
     }
 }
 
-extern "C" fn at_exit() {
-    if OWNER.load(Relaxed) == std::process::id() {
-        lock(&SHARED).clone().inspect(|shared| shared.end(lock(&shared.state)));
+/// It may run in a signal handler, on a thread that holds either lock.
+extern "C" fn on_exit(status: c_int, _: *mut c_void) {
+    if OWNER.load(Relaxed) == std::process::id()
+        && let Some(shared) = lock_briefly(&SHARED).and_then(|shared| shared.clone())
+        && let Some(state) = lock_briefly(&shared.state)
+    {
+        shared.end(state, status as u8);
     }
+}
+
+fn lock_briefly<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    let deadline = Instant::now() + LAST_WRITE_PATIENCE;
+    loop {
+        match try_lock(mutex) {
+            None if Instant::now() < deadline => std::thread::sleep(LEAST_PAUSE),
+            guard => return guard,
+        }
+    }
+}
+
+/// Unlike `atexit`, this tells the handler the exit status.
+fn register_exit_handler() {
+    unsafe extern "C" {
+        #[link_name = "on_exit"]
+        fn register(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    // SAFETY: this is glibc's signature. The library is never unloaded, so the handler stays mapped.
+    unsafe { register(on_exit, std::ptr::null_mut()) };
 }
 
 impl Shared {
@@ -110,10 +134,12 @@ impl Shared {
         self.writer.get().map(Thread::unpark);
     }
 
-    fn end(&self, mut state: MutexGuard<State>) {
+    fn end(&self, mut state: MutexGuard<State>, exit_status: u8) {
         // A folder that was too slow for the last wait gets no other.
         let is_stuck = state.tried < state.asked;
-        if !std::mem::replace(&mut state.status.ended, true) {
+        if !state.status.ended || state.status.exit_status != exit_status {
+            state.status.ended = true;
+            state.status.exit_status = exit_status;
             state.asked += 1;
             self.wake();
             let patience = if is_stuck { Duration::ZERO } else { LAST_WRITE_PATIENCE };
@@ -127,14 +153,14 @@ fn start(folder: &Path) -> io::Result<Arc<Shared>> {
     let host = origin.host.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
     // A restarted container has the same host name and process id. The job may change its directory.
     let path = std::path::absolute(folder)?.join(format!("{host}-{}-{started_ms}.{EXTENSION}", origin.pid));
-    let blank = Arc::new(Reading { origin: Some(origin), ..Reading::default() });
+    let blank = Arc::new(Snapshot { origin, ..Snapshot::default() });
     let state = State {
         status: Status { started_ms, ..Status::default() },
-        readings: std::array::from_fn(|_| blank.clone()),
+        snapshots: std::array::from_fn(|_| blank.clone()),
         ..State::default()
     };
     let shared = Arc::new(Shared { state: Mutex::new(state), ..Shared::default() });
-    let mut writer = Writer { shared: shared.clone(), path, has_complained: false };
+    let mut writer = Writer { shared: shared.clone(), file: RecordFile::new(path), has_complained: false };
     let thread = sys::thread::spawn("braid-record".into(), move || {
         std::thread::park();
         writer.write();
@@ -142,7 +168,8 @@ fn start(folder: &Path) -> io::Result<Arc<Shared>> {
         true
     })?;
     journal::follow(shared.writer.get_or_init(|| thread.thread().clone()).clone());
-    sys::thread::at_exit(at_exit);
+    register_exit_handler();
+    neighbours::watch();
     Ok(shared)
 }
 
@@ -152,13 +179,13 @@ fn complain(folder: &Path, error: &io::Error) {
 
 struct Writer {
     shared: Arc<Shared>,
-    path: PathBuf,
+    file: RecordFile,
     has_complained: bool,
 }
 
 impl Writer {
     fn write(&mut self) {
-        let State { status, readings: [earlier, _, latest], asked, .. } = {
+        let State { status, snapshots: [earlier, _, latest], asked, .. } = {
             let (mut state, now) = (lock(&self.shared.state), journal::unix_ms());
             let period = now.saturating_sub(state.status.started_ms) / AGE_PER_PERIOD;
             state.status.written_ms = now;
@@ -166,115 +193,57 @@ impl Writer {
             state.clone()
         };
         let [earlier, latest] = abridge(&earlier, &latest);
-        let outcome = replace(&self.path, &Record { status, events: journal::events(), earlier, latest });
+        let outcome = self.file.replace(&Record { status, events: journal::events(), earlier, latest });
         lock(&self.shared.state).tried = asked;
         self.shared.tried.notify_all();
         if let Err(error) = outcome
             && !std::mem::replace(&mut self.has_complained, true)
         {
-            complain(self.path.parent().unwrap_or(&self.path), &error);
+            complain(self.file.folder(), &error);
         }
     }
 }
 
-/// A reader, and a kill at any moment, find either the old record or the new one.
-fn replace(path: &Path, record: &Record) -> io::Result<()> {
-    let (draft, text) = (path.with_extension("draft"), record.to_string());
-    // Others may write to the folder, so a link that is found there is not followed.
-    let create = || File::create_new(&draft);
-    let file = create().or_else(|_| path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| create()));
-    let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
-    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
-}
-
 impl State {
-    fn add(&mut self, reading: Arc<Reading>, now_ms: u64) {
-        let messages =
-            |it: &Reading| it.snapshot.peers.iter().map(|peer| peer.counters.messages).sum::<u64>();
-        let uptime = |it: &Reading| it.snapshot.process.uptime_ms;
-        let [earlier, next, latest] = &mut self.readings;
-        if messages(&reading) > messages(latest) {
+    fn add(&mut self, snapshot: Arc<Snapshot>, now_ms: u64) {
+        let messages = |it: &Snapshot| it.peers.iter().map(|peer| peer.counters.messages).sum::<u64>();
+        let uptime = |it: &Snapshot| it.process.uptime_ms;
+        let [earlier, next, latest] = &mut self.snapshots;
+        if messages(&snapshot) > messages(latest) {
             self.status.moved_ms = self.updated_ms;
         }
         // Ranks start at different times, so the window opens with the first message. The count
         // falls when the plugin starts again.
-        if messages(latest) == 0 || messages(&reading) < messages(latest) {
-            (*earlier, *next) = (reading.clone(), reading.clone());
-        } else if uptime(&reading) >= uptime(next) + WINDOW_MS {
-            *earlier = std::mem::replace(next, reading.clone());
+        if messages(latest) == 0 || messages(&snapshot) < messages(latest) {
+            (*earlier, *next) = (snapshot.clone(), snapshot.clone());
+        } else if uptime(&snapshot) >= uptime(next) + WINDOW_MS {
+            *earlier = std::mem::replace(next, snapshot.clone());
         }
-        (*latest, self.updated_ms) = (reading, now_ms);
+        (*latest, self.updated_ms) = (snapshot, now_ms);
     }
-}
-
-/// Keeps the peers that were waited for longest, and of their flows the one with the longest round trip.
-fn abridge(earlier: &Reading, latest: &Reading) -> [Reading; 2] {
-    let mut kept: Vec<&Peer> = latest.snapshot.peers.iter().collect();
-    kept.sort_by_key(|Peer { gauges, counters, .. }| {
-        Reverse((gauges.stalled_s, gauges.comms > 0, counters.network_wait_us + counters.peer_wait_us))
-    });
-    kept.truncate(PEERS_KEPT);
-    [earlier, latest].map(|Reading { snapshot, origin }| {
-        let peers = snapshot.peers.iter().filter(|peer| kept.iter().any(|it| it.key == peer.key));
-        let peers: Vec<_> = peers
-            .map(|peer| Peer {
-                flows: peer.flows.iter().max_by_key(|flow| flow.round_trip_us).cloned().into_iter().collect(),
-                ..peer.clone()
-            })
-            .collect();
-        Reading { snapshot: Snapshot { process: snapshot.process.clone(), peers }, origin: origin.clone() }
-    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::telemetry::stats::{Counters, Flow, Gauges, PeerKey, Process};
+    use crate::telemetry::stats::{Counters, Peer, Process};
 
-    fn reading(seconds: u64, messages: u64) -> Arc<Reading> {
+    fn snapshot(seconds: u64, messages: u64) -> Arc<Snapshot> {
         let peer = Peer { counters: Counters { messages, ..Counters::default() }, ..Peer::default() };
         let process = Process { uptime_ms: seconds * 1000, ..Process::default() };
-        Arc::new(Reading { snapshot: Snapshot { process, peers: vec![peer] }, ..Reading::default() })
+        Arc::new(Snapshot { process, peers: vec![peer], ..Snapshot::default() })
     }
 
     #[test]
     fn the_window_opens_with_the_first_message_and_slides() {
         let mut state = State::default();
         let mut run = |seconds: std::ops::Range<u64>, messages: fn(u64) -> u64| {
-            seconds.for_each(|second| state.add(reading(second, messages(second)), second * 1000));
-            (state.readings[0].snapshot.process.uptime_ms / 1000, state.status.moved_ms / 1000)
+            seconds.for_each(|second| state.add(snapshot(second, messages(second)), second * 1000));
+            (state.snapshots[0].process.uptime_ms / 1000, state.status.moved_ms / 1000)
         };
         assert_eq!(run(0..10, |second| second.saturating_sub(4)), (5, 8));
         assert_eq!(run(10..35, |second| second), (5, 33));
         assert_eq!(run(35..60, |_| 34), (35, 33));
         assert_eq!(run(60..62, |_| 1), (60, 33));
-    }
-
-    #[test]
-    fn a_record_is_bounded_and_keeps_the_stalled_peer() {
-        // A year's counts, and the longest names.
-        const LARGE: u64 = 1 << 56;
-        let peer = |port: u64| Peer {
-            key: PeerKey {
-                host: "h".repeat(64),
-                address: format!("[{}1]:{port}", "abcd:".repeat(7)),
-                interface: "i".repeat(15),
-                direction: "receive".into(),
-            },
-            counters: Counters {
-                bytes: LARGE,
-                network_wait_us: LARGE,
-                peer_wait_us: LARGE,
-                ..Counters::default()
-            },
-            gauges: Gauges { stalled_s: (port == 4000).into(), ..Gauges::default() },
-            flows: vec![Flow { bytes: LARGE, ..Flow::default() }; 8],
-        };
-        let mut full = Reading::default();
-        full.snapshot.peers = (0..5000).map(peer).collect();
-        let [earlier, latest] = abridge(&full, &full);
-        let events = vec![journal::Event::new(LARGE, journal::Level::Warning, &"x".repeat(9999)); 32];
-        let text = Record { status: Status::default(), events, earlier, latest }.to_string();
-        assert!(text.len() < 100 << 10 && text.matches("]:4000 ").count() == 2, "{}", text.len());
     }
 }

@@ -1,0 +1,74 @@
+//! The file that holds a record, and the lock which shows that its process exists.
+//!
+//! A stopped process writes as little as a killed one, but keeps its lock. The lock is POSIX's kind,
+//! which a forked child does not inherit, and which a reader in any container can ask about.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::{FcntlArg, fcntl};
+
+use super::format::{DRAFT_EXTENSION, Record};
+
+/// A record names hosts and addresses. The group is for an exporter, by way of a setgid folder.
+const OWNER_AND_GROUP: u32 = 0o640;
+/// The byte that is locked, far past any record's end. It marks Braid's locks in /proc/locks.
+pub(super) const LOCKED_BYTE: i64 = 0x4252_4144;
+
+pub(super) struct RecordFile {
+    path: PathBuf,
+    lock: Option<File>,
+}
+
+impl RecordFile {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, lock: None }
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    /// A reader, and a kill at any moment, find either the old record or the new one.
+    pub fn replace(&mut self, record: &Record) -> io::Result<()> {
+        let draft = self.path.with_extension(DRAFT_EXTENSION);
+        let outcome = self.write(&draft, &record.to_string()).and_then(|()| {
+            // NFS would keep a replaced file that is open, under a hidden name.
+            self.lock = None;
+            fs::rename(&draft, &self.path)
+        });
+        if outcome.is_err() {
+            _ = fs::remove_file(&draft);
+        }
+        // Some file systems have no locks. A stopped process then looks like one that is gone.
+        self.lock = self.lock.take().or_else(|| take_lock(&self.path).ok());
+        outcome
+    }
+
+    fn write(&self, draft: &Path, text: &str) -> io::Result<()> {
+        // Others may write to the folder, so a link that is found there is not followed.
+        let create = || File::options().write(true).create_new(true).mode(OWNER_AND_GROUP).open(draft);
+        let mut file = create().or_else(|_| fs::create_dir_all(self.folder()).and_then(|()| create()))?;
+        // The umask may have shut the group out. A bucket that is mounted has no modes to set.
+        _ = file.set_permissions(Permissions::from_mode(OWNER_AND_GROUP));
+        file.write_all(text.as_bytes())
+    }
+}
+
+fn byte_lock(kind: i32) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: LOCKED_BYTE, l_len: 1, l_pid: 0 }
+}
+
+fn take_lock(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+    fcntl(&file, FcntlArg::F_SETLK(&byte_lock(libc::F_RDLCK)))?;
+    Ok(file)
+}
+
+/// Whether another process keeps this record. For a moment around each write it seems not to.
+pub fn has_writer(record: &File) -> bool {
+    let mut lock = byte_lock(libc::F_WRLCK);
+    fcntl(record, FcntlArg::F_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) != libc::F_UNLCK
+}

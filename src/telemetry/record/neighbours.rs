@@ -1,0 +1,71 @@
+//! Notes the moment at which another rank of this host ends.
+//!
+//! On a host with several GPUs most ranks have no comm, so no peer sees one of them die. The first
+//! sockets to close would be those of whichever rank the launcher ends next, on any host.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::file::LOCKED_BYTE;
+use crate::sys;
+use crate::telemetry::journal::{self, Level};
+
+/// A job's ranks start together, so the time between searches doubles from the first to the last.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Each costs a descriptor. This is twice the GPUs of a large host.
+const MOST_WATCHED: usize = 16;
+
+/// The text of the loss that is noted for a process.
+pub fn loss_of_process(pid: u32) -> String {
+    format!("process {pid} of this host")
+}
+
+/// The job needs none of this, so nothing is said where a thread, /proc or Linux 5.3 is lacking.
+pub(super) fn watch() {
+    let (mut watched, mut pause) = (BTreeMap::new(), FIRST_PAUSE);
+    _ = sys::thread::spawn("braid-watch".into(), move || {
+        let ended = wait_for_ends(&watched, pause);
+        for pid in &ended {
+            watched.remove(pid);
+            journal::note(Level::Loss, &loss_of_process(*pid));
+        }
+        // Reading the locks takes milliseconds, in which the next end would be noted late.
+        if ended.is_empty() {
+            pause = LONGEST_PAUSE.min(2 * pause);
+            for pid in record_keepers(&std::fs::read_to_string("/proc/locks").unwrap_or_default()) {
+                if pid != std::process::id() && watched.len() < MOST_WATCHED && !watched.contains_key(&pid) {
+                    watched.extend(open_process(pid).map(|process| (pid, process)));
+                }
+            }
+        }
+        true
+    });
+}
+
+fn wait_for_ends(watched: &BTreeMap<u32, OwnedFd>, limit: Duration) -> Vec<u32> {
+    let mut ends: Vec<_> = watched.values().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
+    if poll(&mut ends, PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX)).is_err() {
+        std::thread::sleep(limit);
+    }
+    watched.keys().zip(ends).filter(|(_, end)| end.any() == Some(true)).map(|(&pid, _)| pid).collect()
+}
+
+/// Listing the folder would find them too, but thousands of ranks may share it.
+fn record_keepers(locks: &str) -> Vec<u32> {
+    let keeper = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "POSIX", _, "READ", pid, _, start, _] if start.parse() == Ok(LOCKED_BYTE) => pid.parse().ok(),
+        _ => None,
+    };
+    locks.lines().filter_map(keeper).collect()
+}
+
+fn open_process(pid: u32) -> Option<OwnedFd> {
+    // SAFETY: the call takes only numbers. glibc has a wrapper for it only from 2.36.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
