@@ -28,6 +28,11 @@ RCCL_LIBRARY = "librccl-net-braid.so"
 # Debian's tools demand an address. This one is reserved, so a packager gives their own.
 MAINTAINER = os.environ.get("BRAID_MAINTAINER", "Braid contributors <maintainers@braid.invalid>")
 EXECUTABLE, READABLE = 0o755, 0o644
+COMPLETIONS = {
+    "bash": "share/bash-completion/completions/braid",
+    "zsh": "share/zsh/vendor-completions/_braid",
+    "fish": "share/fish/vendor_completions.d/braid.fish",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +67,18 @@ class Build:
     """The folder in which cargo left one architecture's files."""
 
     folder: Path
+    # A build that this machine can run, if this one is for another architecture.
+    native: "Build | None" = None
+
+    def manual(self) -> dict[str, bytes]:
+        """The man pages and shell completions, by their paths under a prefix."""
+        braid = (self.native or self).command
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([braid, "man", folder], check=True)
+            files = {f"share/man/man1/{it.name}": it.read_bytes() for it in sorted(Path(folder).iterdir())}
+        for shell, path in COMPLETIONS.items():
+            files[path] = subprocess.check_output([braid, "completions", shell])
+        return files
 
     @property
     def library(self) -> Path:
@@ -82,6 +99,10 @@ def lay_out(build: Build, prefix: Path) -> None:
     place(build.command, prefix / "bin/braid", EXECUTABLE)
     place(build.library, prefix / "lib/braid" / LIBRARY, READABLE)
     (prefix / "lib/braid" / RCCL_LIBRARY).symlink_to(LIBRARY)
+    for name, content in build.manual().items():
+        (prefix / name).parent.mkdir(parents=True, exist_ok=True)
+        (prefix / name).write_bytes(content)
+        (prefix / name).chmod(READABLE)
     place(ROOT / "LICENSE", prefix / "share/doc" / CRATE / "copyright", READABLE)
 
 
@@ -133,6 +154,7 @@ def wheel(project: Project, build: Build, platforms: list[str], out: Path) -> Pa
         (f"{stem}.data/data/lib/braid/{LIBRARY}", build.library.read_bytes(), READABLE),
         # A wheel cannot hold a link.
         (f"{stem}.data/data/lib/braid/{RCCL_LIBRARY}", build.library.read_bytes(), READABLE),
+        *((f"{stem}.data/data/{name}", content, READABLE) for name, content in build.manual().items()),
         (f"{stem}.dist-info/LICENSE", (ROOT / "LICENSE").read_bytes(), READABLE),
         (f"{stem}.dist-info/METADATA", project.python_metadata.encode(), READABLE),
         (f"{stem}.dist-info/WHEEL", header.encode(), READABLE),

@@ -1,143 +1,135 @@
-//! The view of a whole job, with one fault planted among six hosts, from exporters and from records.
+//! Whole jobs on four hosts with one fault planted, seen from exporters, from records and by Prometheus.
+//!
+//! Each test waits for a state that then lasts. `trials.rs` counts how often one view is right.
 
 mod common;
 
-use braid_testkit::network::{Emulator, Preset};
-use common::prometheus::{Prometheus, has};
+use common::cluster::{Cluster, HOSTS, LINK_MBIT};
+use common::prometheus::{Prometheus, exporter, has};
 use common::*;
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const DASHBOARD: &str = include_str!("../../deploy/helm/braid/files/dashboard.json");
-const HOSTS: usize = 6;
-const CULPRIT: usize = 3;
 
-/// A ring that all-reduces until it is dropped. Links are slow, so that the processor does not matter.
-struct Job {
-    ranks: Vec<Running>,
-    _exporters: Vec<Running>,
-    addresses: String,
-    folder: TempDir,
-    _network: Emulator,
+/// Each culprit's job, host, rank and cause.
+fn suspects(view: &Value) -> Value {
+    let brief = |it: &Value| json!([it["job"], it["host"], it["rank"], it["cause"]]);
+    view["suspects"].as_array().unwrap().iter().map(brief).collect()
 }
 
-impl Job {
-    fn start(changes: &[&str], fault: &str) -> Self {
-        let changes: Vec<_> = ["link_mbit=100"].iter().chain(changes).map(|it| it.to_string()).collect();
-        let profile = Preset::named("lan").unwrap().profile.changed(&changes).unwrap();
-        let (network, folder) =
-            (Emulator::new(profile, HOSTS, Some(29600)).unwrap(), TempDir::new().unwrap());
-        let plugins = ["none", fault].map(|fault| faulty_plugin(&folder, fault));
-        let rank = |rank: usize| {
-            let mut command =
-                braid("perf all_reduce -b 1M -e 1M -n 100000 -T 600 --rendezvous 10.77.0.1 --plugin");
-            command
-                .arg(&plugins[usize::from(rank == CULPRIT)])
-                .env("NCCL_BRAID_RECORD_DIR", folder.path().join("records"));
-            command.env("RANK", rank.to_string()).env("WORLD_SIZE", HOSTS.to_string());
-            network.hosts()[rank].place(&mut command).unwrap();
-            start(&mut command)
-        };
-        let mut ranks: Vec<_> = (0..HOSTS).map(rank).collect();
-        let exporter = |pid| start(&mut braid(&format!("metrics --listen 0 --pid {pid}")));
-        let exporters: Vec<_> = ranks[0].rank_pids().into_iter().map(exporter).collect();
-        let addresses = exporters.iter().map(|it| it.line_after("serving ")).collect::<Vec<_>>().join(" ");
-        Self { ranks, _exporters: exporters, addresses, folder, _network: network }
+#[test]
+fn a_host_with_slow_links_is_named_by_top_and_by_the_alerts() {
+    let Some(()) = namespaces() else { return };
+    let cluster = Cluster::new();
+    cluster.limit_receiving(2, LINK_MBIT / 4);
+    let job = cluster.start("0xa", 2, |_| vec![]);
+    let (_exporter, target) = exporter(&job.selection());
+    let prometheus = has("prometheus").map(|()| Prometheus::scrape(std::slice::from_ref(&target), 5));
+    job.wait_until("running");
+    // Whether it can tell the link's ends apart depends on the queues of the moment.
+    let is_found = |view: &Value| {
+        suspects(view) == json!([["0xa", "gpu-2", null, "slow_link"]])
+            || view["undecided"][0]["hosts"] == json!(["gpu-1", "gpu-2"])
+    };
+    for source in ["records", &target] {
+        wait_until(&format!("{source} shows the link"), || {
+            is_found(&cluster.ask(&format!("top -d 3 {source}")))
+        });
     }
-
-    fn ask(&self, words: &str) -> String {
-        run(braid(words).current_dir(&self.folder)).passed().out
+    let Some(prometheus) = prometheus else { return };
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    for query in
+        dashboard["panels"].as_array().unwrap().iter().map(|it| it["targets"][0]["expr"].as_str().unwrap())
+    {
+        wait_until(query, || !prometheus.query(query).is_empty());
     }
+    let alert = "ALERTS{alertname=~'BraidSlow.*', job_id='0xa', host='gpu-2'}";
+    wait_until(alert, || !prometheus.query(alert).is_empty());
+}
 
-    /// Each culprit's rank and cause, once all processes have rates.
-    fn verdict(&self, source: &str) -> Option<Vec<(u64, String)>> {
-        let view: Value = serde_json::from_str(&self.ask(&format!("top --json -d 3 {source}"))).unwrap();
-        let moving = view["peers"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|it| it["frozen"] == true || it["network_share"].is_number());
-        let culprit = |it: &Value| (it["rank"].as_u64().unwrap(), it["cause"].as_str().unwrap().to_owned());
-        (moving.count() == 2 * HOSTS)
-            .then(|| view["suspects"].as_array().unwrap().iter().map(culprit).collect())
-    }
-
-    #[track_caller]
-    fn assert_blames(&self, cause: Option<&str>) {
-        let targets = self.addresses.split(' ').map(|url| url.split('/').nth(2).unwrap().to_owned());
-        let prometheus = has("prometheus").map(|()| Prometheus::scrape(&targets.collect::<Vec<_>>()));
-        let expected = Vec::from_iter(cause.map(|cause| (CULPRIT as u64, cause.to_owned())));
-        for source in [&self.addresses, "records"] {
-            // The first seconds hold the start, in which ranks wait for each other at random.
-            wait_until(&format!("{source} gives {expected:?}"), || {
-                self.verdict(source).as_ref() == Some(&expected)
+#[test]
+fn a_stall_and_a_freeze_are_laid_on_the_right_host_of_the_right_job() {
+    let Some(()) = namespaces() else { return };
+    let cluster = Cluster::new();
+    let idle = cluster.start("0xb", 1, |_| vec![("RING_STEPS", 1)]);
+    let job = cluster.start("0xa", 3, |rank| Vec::from_iter((rank == 3).then_some(("RING_STEPS", 1))));
+    [&idle, &job].iter().for_each(|job| job.wait_until("running"));
+    let (_exporter, target) = exporter(&format!("--dir {}", cluster.records().display()));
+    let shows = |expected: Value| {
+        for source in [&target, "--dir records", "records"] {
+            wait_until(&format!("{source} gives {expected}"), || {
+                suspects(&cluster.ask(&format!("top -d 1 {source}"))) == expected
             });
         }
-        // A frozen process is an alert only after half a minute, which promtool's test covers.
-        if let Some(prometheus) = prometheus.filter(|_| cause != Some("frozen")) {
-            let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
-            for query in dashboard["panels"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|it| it["targets"][0]["expr"].as_str().unwrap())
-            {
-                wait_until(query, || !prometheus.query(query).is_empty());
-            }
-            let culprit = |it: &Value| {
-                let label = |name| it["metric"][name].as_str().unwrap().to_owned();
-                (label("rank").parse().unwrap(), label("cause"))
-            };
-            wait_until(&format!("the alerts are {expected:?}"), || {
-                prometheus.query("ALERTS{alertstate='firing'}").iter().map(culprit).eq(expected.clone())
-            });
-        }
-    }
+    };
+    shows(json!([["0xa", "gpu-1", null, "late"]]));
+    let view = cluster.say(&format!("top -d 1 --job 0xa {target} 127.0.0.1:1"));
+    let heading = "\nJob 0xa: 12 process(es) on 4 host(s)\nCulprit: gpu-1 (10.77.0.2, ranks 3-5) is late";
+    assert!(
+        view.contains(heading) && view.contains("127.0.0.1:1 is left out") && !view.contains("0xb"),
+        "{view}"
+    );
+    let hosts = view.lines().skip_while(|line| !line.starts_with("HOST")).skip(1).take(HOSTS);
+    assert!(hosts.map(|line| &line[..5]).eq(["gpu-1", "gpu-0", "gpu-2", "gpu-3"]), "{view}");
+
+    // This rank has no comm.
+    signal(job.ranks[7].pid(), Signal::SIGSTOP);
+    shows(json!([["0xa", "gpu-2", 7, "frozen"]]));
 }
 
-#[test]
-fn a_slow_link_is_named() {
-    let Some(()) = tun_devices() else { return };
-    let job = Job::start(&["slow_host=3", "slow_host_mbit=50"], "none");
-    job.assert_blames(Some("slow_link"));
-    let view = job.ask("top records");
-    assert!(view.contains("Culprit: a slow link: rank 3 on ") && view.contains("(10.77.0.4, pid "), "{view}");
-}
-
-#[test]
-fn a_rank_that_is_late_to_post_is_named() {
-    let Some(()) = tun_devices() else { return };
-    Job::start(&[], "late").assert_blames(Some("late"));
-}
-
-#[test]
-fn a_healthy_job_has_no_culprit_until_a_process_freezes() {
-    let Some(()) = tun_devices() else { return };
-    let job = Job::start(&[], "none");
-    job.assert_blames(None);
-    signal(job.ranks[CULPRIT].pid(), Signal::SIGSTOP);
-    job.assert_blames(Some("frozen"));
-    let view = job.ask(&format!("top -d 1 {} 127.0.0.1:1", job.addresses));
-    assert!(view.contains("127.0.0.1:1 is left out") && view.contains("Culprit: rank 3"), "{view}");
-}
-
-#[test]
-fn records_outlive_a_kill_and_say_who_went_first() {
-    let Some(()) = tun_devices() else { return };
-    let mut job = Job::start(&[], "none");
-    wait_until("bytes move", || job.verdict(&job.addresses).is_some());
-    // Rank 0 would end the others at once, where a framework lets them meet the error.
-    signal(job.ranks[0].pid(), Signal::SIGSTOP);
-    signal(job.ranks[CULPRIT].pid(), Signal::SIGKILL);
-    wait_until("a neighbour fails", || {
-        job.ask("postmortem records").contains(" failed: the peer's process is gone")
+/// Kills a rank while all compute, and the others as soon as one has noted it.
+fn killed_in_compute(local: usize, victim: usize) {
+    let cluster = Cluster::new();
+    let _other = cluster.start("0xb", 1, |_| vec![("RING_STEPS", 1)]);
+    let mut job = cluster.start("0xa", local, |_| vec![("RING_STEPS", 1)]);
+    job.wait_until("computing");
+    let watches = |rank: usize| {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", job.ranks[rank].pid())).unwrap();
+        let wanted = format!("Pid:\t{}\n", job.ranks[victim].pid());
+        descriptors.flatten().flat_map(|it| std::fs::read_to_string(it.path())).any(|it| it.contains(&wanted))
+    };
+    wait_until("a neighbour watches it", || local == 1 || watches(victim - 1));
+    wait_until("the records have peers", || {
+        cluster.ask("top records --job 0xa")["peers"][2 * HOSTS - 1].is_object()
     });
+    signal(job.ranks[victim].pid(), Signal::SIGKILL);
+    let first = || cluster.ask("postmortem records --job 0xa")["runs"][0]["first"].clone();
+    wait_until("its loss is noted", || first()["kind"] == "killed");
     job.ranks.clear();
-    let report = job.ask("postmortem records");
+    assert_eq!((&first()["kind"], &first()["rank"]), (&json!("killed"), &json!(victim)));
+    let report = cluster.say("postmortem records");
+    let heading = format!("A run of {} process(es) on 4 host(s), job 0xa", HOSTS * local);
+    assert!(
+        report.contains(&heading) && report.contains("job 0xb") && report.matches("First: ").count() == 1,
+        "{report}"
+    );
+}
+
+#[test]
+fn the_peers_of_a_rank_that_is_killed_in_compute_see_its_sockets_close() {
+    let Some(()) = namespaces() else { return };
+    killed_in_compute(1, 2);
+}
+
+#[test]
+fn the_neighbours_of_a_rank_with_no_comm_see_it_die() {
+    let Some(()) = namespaces() else { return };
+    killed_in_compute(3, 7);
+}
+
+#[test]
+fn a_rank_that_exits_with_an_error_is_not_called_killed() {
+    let Some(()) = namespaces() else { return };
+    let cluster = Cluster::new();
+    let failure = [("RING_STEPS", 1), ("RING_LAST_COMPUTE_S", 1), ("RING_STATUS", 3)];
+    let mut job = cluster.start("0xa", 1, |rank| failure[..if rank == 2 { 3 } else { 1 }].to_vec());
+    job.wait_until("computing");
+    assert_eq!(job.ranks.remove(2).finish().code, Some(3));
+    let report = cluster.say("postmortem records");
     let first = report.lines().nth(1).unwrap();
-    assert!(first.contains(", rank 3 on ") && first.contains("was killed"), "{report}");
-    assert!(report.starts_with("A run of 6 process(es)"), "{report}");
+    assert!(first.contains(", rank 2 on gpu-2 ") && first.ends_with("exited with status 3."), "{report}");
 }
 
 #[test]

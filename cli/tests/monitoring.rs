@@ -6,14 +6,17 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpStream;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use braid_testkit::network::Host;
 use braid_testkit::process::Process;
-use common::prometheus::{Prometheus, has, listen, request};
-use common::{Running, braid, command, needs, plugin_library, run, signal, start, wait_until};
-use nccl_net_braid::telemetry::stats::{Counters, FILE_NAME, Flow, Gauges, Peer, PeerKey, Snapshot};
+use common::prometheus::{Prometheus, exporter, has, request};
+use common::{Running, braid, command, plugin_library, run, signal, start, wait_until};
+use nccl_net_braid::telemetry::record::{Record, has_writer};
+use nccl_net_braid::telemetry::stats::{Counters, FILE_NAME, Flow, Gauges, Origin, Peer, PeerKey, Snapshot};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
+use nix::sys::termios::{LocalFlags, tcgetattr};
 use tempfile::TempDir;
 
 /// Two ranks that all-reduce over loopback until they are dropped, or for minutes at the most.
@@ -25,14 +28,10 @@ struct Job {
 
 impl Job {
     fn start(variables: &[(&str, &str)]) -> Self {
-        Self::on(&plugin_library(), variables)
-    }
-
-    fn on(library: &Path, variables: &[(&str, &str)]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let script = r#"exec "$0" perf all_reduce -b 256K -e 256K -n 1000000 --plugin "$1" 2> "$2""#;
         let mut perf = command("sh", "-c");
-        perf.args([script, common::BRAID]).arg(library).arg(log.path());
+        perf.args([script, common::BRAID]).arg(plugin_library()).arg(log.path());
         let mut launcher = start(perf.env("NCCL_SOCKET_IFNAME", "lo").envs(variables.to_vec()));
         Self { pids: launcher.rank_pids(), _launcher: launcher, log }
     }
@@ -47,13 +46,12 @@ impl Job {
     }
 }
 
-/// Starts a process that holds `text` as its counters, and returns the flag that selects it.
+/// Starts a process that holds `text` as its counters, and returns the flag that selects it. Its
+/// environment has another rank, as when a script sets that itself.
 fn publish(text: &str) -> (Process, String) {
     let mut file = File::from(memfd_create(FILE_NAME, MFdFlags::MFD_CLOEXEC).unwrap());
     file.write_all(text.as_bytes()).unwrap();
-    let child =
-        Process::spawn(command("sleep", "120").envs([("RANK", "12"), ("POD_NAME", "trainer-0")]).stdin(file))
-            .unwrap();
+    let child = Process::spawn(command("sleep", "120").env("RANK", "99").stdin(file)).unwrap();
     let selection = format!("--pid {}", child.id());
     (child, selection)
 }
@@ -73,7 +71,9 @@ fn peer(host: &str, port: usize) -> Peer {
 }
 
 fn snapshot(peers: impl IntoIterator<Item = Peer>) -> String {
-    Snapshot { peers: peers.into_iter().collect(), ..Snapshot::default() }.to_string()
+    let [host, rank, job, pod] = ["gpu-1", "12", "7.0", "trainer-0"].map(String::from);
+    let origin = Origin { host, rank, job, pod, ..Origin::default() };
+    Snapshot { origin, peers: peers.into_iter().collect(), ..Snapshot::default() }.to_string()
 }
 
 const AWKWARD_HOST: &str = "a\"},x=\"\\n\u{1b}[2J";
@@ -87,10 +87,6 @@ fn values(text: &str, start: &str) -> Vec<f64> {
     lines.map(|line| line.rsplit_once(' ').unwrap().1.parse().unwrap()).collect()
 }
 
-fn exporter(flags: &str) -> (Process, String) {
-    listen(&mut braid(&format!("metrics --listen 0 {flags}")), "http://127.0.0.1:")
-}
-
 /// Checks what `braid top --flows` shows of a job.
 #[track_caller]
 fn assert_all_peers_move(view: &str) {
@@ -98,33 +94,6 @@ fn assert_all_peers_move(view: &str) {
     let rows = view.lines().filter(|line| line.contains("127.0.0.1:"));
     let rates: Vec<f64> = rows.map(|row| row.split_whitespace().nth(8).unwrap().parse().unwrap()).collect();
     assert!(rates.len() == 4 && rates.iter().all(|&rate| rate > 0.0), "{view}");
-}
-
-#[test]
-#[ignore = "needs the last release, which .ci/compatibility builds"]
-fn this_build_and_the_last_release_read_each_other_s_counters() {
-    let released = std::env::var_os("BRAID_RELEASED").map(PathBuf::from);
-    let Some(released) = needs("the last release's folder in BRAID_RELEASED", released) else { return };
-    let old_braid = released.join("braid");
-    let (old, new) = (old_braid.to_str().unwrap(), common::BRAID);
-    for (reader, library) in [(old, plugin_library()), (new, released.join("libnccl_net_braid.so"))] {
-        let job = Job::on(&library, &[]);
-        let ask =
-            |program, words| run(&mut command(program, &format!("{words} {}", job.selection()))).passed().out;
-        for name in ["peer_bytes_total", "peer_messages_total", "peer_comms", "peer_flows"] {
-            wait_until(&format!("{reader} shows {name} for both ranks, each way"), || {
-                let values = values(&ask(reader, "metrics"), &format!("braid_{name}{{"));
-                values.len() == 4 && values.iter().all(|&value| value > 0.0)
-            });
-        }
-        assert_all_peers_move(&ask(reader, "top --flows"));
-        // Counters are published once a second, so two readings soon see the same ones.
-        wait_until("this build gives every counter that the release gives", || {
-            let [by_old, by_new] = [old, new].map(|program| ask(program, "metrics"));
-            let mut counters = by_old.lines().filter(|line| line.contains("_total{")).peekable();
-            counters.peek().is_some() && counters.all(|line| by_new.lines().any(|other| other == line))
-        });
-    }
 }
 
 #[test]
@@ -206,14 +175,17 @@ fn damaged_counters_spoil_nothing_else() {
     assert_eq!(values(&text, "braid_peer_bytes_total{"), [u64::MAX as f64]);
     let view = run(&mut braid(&format!("top -d 1 {selection}"))).passed().out;
     assert!(view.contains("2 process(es) publish counters that") && !view.contains('\x1b'), "{view}");
-    assert!(text.lines().chain(view.lines()).all(|line| line.len() < 300));
+    assert!(text.lines().chain(view.lines()).all(|line| line.len() < 330));
 }
 
 #[test]
-fn series_carry_pod_and_node() {
+fn series_carry_host_job_pod_and_node() {
     let (_holder, selection) = publish(&snapshot([peer("a", 1)]));
     let text = run(braid(&format!("metrics {selection}")).env("NODE_NAME", "n-1")).passed().out;
-    assert!(text.contains(r#"braid_peer_bytes_total{node="n-1",pod="trainer-0",pid="#), "{text}");
+    assert!(
+        text.contains(r#"braid_peer_bytes_total{node="n-1",host="gpu-1",job_id="7.0",pod="trainer-0",pid="#),
+        "{text}"
+    );
     assert_eq!(values(&text, r#"braid_exporter_blind{node="n-1"}"#), [0.0]);
 }
 
@@ -222,7 +194,114 @@ fn an_exporter_without_the_hosts_processes_says_that_it_is_blind() {
     let Some(()) = common::namespaces() else { return };
     let outcome =
         run(command("unshare", "--pid --fork --mount-proc").args([common::BRAID, "metrics"])).passed();
-    assert!(values(&outcome.out, "braid_exporter_blind") == [1.0] && outcome.err.contains("hostPID"));
+    assert!(values(&outcome.out, "braid_exporter_blind") == [1.0] && outcome.err.contains("--dir"));
+}
+
+#[test]
+fn damage_and_compression_are_shown() {
+    let mut damaged = peer("gpu-2", 1);
+    (damaged.counters.damaged_frames, damaged.counters.saved_bytes) = (3, 250);
+    let (_holder, selection) = publish(&snapshot([damaged]));
+    let text = metrics(&selection);
+    let value = |name| values(&text, &format!("braid_peer_{name}_total{{"));
+    assert_eq!(["damaged_frames", "saved_bytes"].map(value), [[3.0], [250.0]]);
+    let view = run(&mut braid(&format!("top -d 1 {selection}"))).passed();
+    assert!(view.out.split_whitespace().rev().take(2).eq(["3", "25"]), "{view:#?}");
+    assert!(view.err.contains("3 frame(s) from gpu-2 ([::1]:1) reached rank 12 on gpu-1"), "{view:#?}");
+}
+
+#[test]
+fn a_member_of_the_folder_s_group_exports_its_records_with_no_other_privilege() {
+    const GROUP: u32 = 4321;
+    let Some(()) = common::namespaces() else { return };
+    let folder = TempDir::new().unwrap();
+    std::os::unix::fs::chown(&folder, None, Some(GROUP)).unwrap();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o2775)).unwrap();
+    let records = folder.path().join("pod");
+    let job = Job::start(&[("NCCL_BRAID_RECORD_DIR", records.to_str().unwrap()), ("SLURM_JOB_ID", "7")]);
+    // The program's own folder may be closed to that user.
+    let export = |group: u32| {
+        let flags = format!("--pid --fork --mount-proc setpriv --reuid 4321 --regid {group} --clear-groups");
+        let script = r#"exec unshare $0 /proc/self/fd/3 metrics --dir "$1" 3< "$2""#;
+        run(command("sh", "-c").args([script, &flags]).arg(folder.path()).arg(common::BRAID)).passed().out
+    };
+    wait_until("both ranks move bytes each way", || {
+        values(&export(GROUP), "braid_peer_bytes_total{").iter().filter(|&&bytes| bytes > 0.0).count() == 4
+    });
+    assert!(export(GROUP).contains(&format!(r#"job_id="7",pid="{}""#, job.pids[0])));
+    assert_eq!(values(&export(GROUP + 1), "braid_exporter_blind"), [1.0]);
+    drop(job);
+    wait_until("killed processes are not exported", || values(&export(GROUP), "braid_processes ") == [0.0]);
+}
+
+#[test]
+fn only_the_old_records_of_processes_that_are_gone_are_pruned() {
+    let folder = TempDir::new().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let job = Job::start(&[("NCCL_BRAID_RECORD_DIR", path("live").to_str().unwrap())]);
+    let live =
+        || Vec::from_iter(fs::read_dir(path("live")).into_iter().flatten().map(|it| it.unwrap().path()));
+    let is_kept = |path: &std::path::PathBuf| File::open(path).is_ok_and(|file| has_writer(&file));
+    let is_stopped = |pid: &i32| {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        threads.flat_map(|it| fs::read_to_string(it.path().join("status"))).all(|it| it.contains("State:\tT"))
+    };
+    wait_until("both are stopped, between two writes", || {
+        job.pids.iter().for_each(|&pid| signal(pid, Signal::SIGSTOP));
+        wait_until("they stop", || job.pids.iter().all(is_stopped));
+        let is_settled = live().len() == 2 && live().iter().all(is_kept);
+        job.pids.iter().filter(|_| !is_settled).for_each(|&pid| signal(pid, Signal::SIGCONT));
+        is_settled
+    });
+    let killed = Record::default().to_string();
+    let files = [
+        ("old.braid", &*killed),
+        ("old.braid-draft", ""),
+        ("new.braid", &killed),
+        ("notes.braid", "?"),
+        ("notes", ""),
+    ];
+    files.iter().for_each(|(name, text)| fs::write(path(name), text).unwrap());
+    let make_old = |path: &Path| File::open(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    files
+        .iter()
+        .filter(|it| it.0 != "new.braid")
+        .map(|it| path(it.0))
+        .chain(live())
+        .for_each(|it| make_old(&it));
+
+    let text = metrics(&format!("--dir {} --prune 7d", folder.path().display()));
+    assert_eq!(files.map(|it| path(it.0).exists()), [false, false, true, true, true]);
+    assert_eq!((live().len(), values(&text, "braid_processes ")), (2, vec![2.0]));
+    run(&mut braid("metrics --dir absent")).failed_with("cannot list absent");
+    run(&mut braid("metrics --dir . --prune soon")).failed_with("such as 90m");
+}
+
+#[test]
+fn a_bare_port_after_a_colon_is_served_on_both_families() {
+    let Some(()) = common::namespaces() else { return };
+    let (host, mut server) = (Host::new().unwrap(), braid("metrics --pid 1 --listen :9477"));
+    host.sysctl("ipv6/bindv6only", "1").unwrap();
+    host.place(&mut server).unwrap();
+    let server = start(&mut server);
+    server.line_after("serving");
+    for address in ["127.0.0.1:9477", "[::1]:9477"] {
+        assert!(host.enter(|| Ok(request(address, "GET /metrics"))).unwrap().contains("braid_processes"));
+    }
+}
+
+#[test]
+fn q_ends_top_and_gives_the_terminal_back() {
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let mut top = command("setsid", "--ctty --wait");
+    top.args([common::BRAID, "top", "--pid", "1", "-d", "1h"]);
+    let side = || terminal.slave.try_clone().unwrap();
+    let mut top = Process::spawn(top.stdin(side()).stdout(side())).unwrap();
+    let echoes = || tcgetattr(&terminal.slave).unwrap().local_flags.contains(LocalFlags::ECHO);
+    wait_until("it reads keys", || !echoes());
+    nix::unistd::write(&terminal.master, b"xq").unwrap();
+    wait_until("it ends", || top.try_wait().unwrap().is_some());
+    assert!(top.wait().unwrap().success() && echoes());
 }
 
 #[test]
@@ -277,7 +356,7 @@ fn prometheus_scrapes_a_job_and_reads_labels_back_unchanged() {
     let Some(()) = has("prometheus") else { return };
     let (job, (_holder, made_up)) = (Job::start(&[]), publish(&snapshot([peer(AWKWARD_HOST, 1)])));
     let (_exporter, target) = exporter(&format!("{} {made_up} --max-flows 4", job.selection()));
-    let prometheus = Prometheus::scrape(&[target]);
+    let prometheus = Prometheus::scrape(&[target], 5);
     let series = |query| prometheus.query(query);
     wait_until("both ranks have a rate each way", || {
         series("rate(braid_peer_bytes_total[1m]) > 0").len() == 4

@@ -58,6 +58,8 @@ def assert_all_reduces(*braid):
 def assert_finds_its_library(prefix):
     assert (prefix / "lib/braid/librccl-net-braid.so").read_bytes() == (prefix / LIBRARY).read_bytes()
     assert str(prefix / "lib/braid") in run(prefix / "bin/braid", "env")
+    assert (prefix / "share/man/man1/braid-top.1").exists()
+    assert (prefix / "share/bash-completion/completions/braid").exists()
 
 
 def assert_nccl_loads(library):

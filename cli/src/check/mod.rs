@@ -22,7 +22,7 @@ pub struct Args {
     #[command(flatten)]
     plugin: Plugin,
     /// Print the findings as one JSON object
-    #[arg(long)]
+    #[arg(long, short = 'J')]
     json: bool,
 }
 

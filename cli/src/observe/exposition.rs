@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use nccl_net_braid::telemetry::stats::{Flow, Peer, PeerKey};
+use nccl_net_braid::telemetry::record::OTHERS;
+use nccl_net_braid::telemetry::stats::{Flow, Origin, Peer, PeerKey};
 
-use super::processes::{Publisher, Scan};
-
-/// Eight times the GPUs of a large host.
-const MOST_PROCESSES: usize = 64;
-/// The label of the sum over the peers past the limit. No host can have this name.
-const OTHERS: &str = "(others)";
+use super::publisher::{Publisher, Scan};
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Limits {
+    /// Processes that get series; the default is eight times the GPUs of a large host
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    max_processes: u16,
     /// Sets of peer series for each process; further peers are summed under peer="(others)"
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_peers: u16,
@@ -48,7 +47,7 @@ const HOST: &[Metric<Scan>] =
             count(it.unreadable as u64)
         }),
         ("exporter_blind", "1 if the exporter finds no job, and may be unable to see them.", |it| {
-            count(it.is_blind.into())
+            count(it.blindness.is_some().into())
         }),
     ];
 
@@ -67,6 +66,14 @@ const PROCESS: &[Metric<Publisher>] = &[
 const PEER: &[Metric<Peer>] = &[
     ("peer_messages_total", "Messages completed.", |it| count(it.counters.messages)),
     ("peer_bytes_total", "Payload of completed messages.", |it| count(it.counters.bytes)),
+    ("peer_saved_bytes_total", "The part of that payload which compression kept off the wire.", |it| {
+        count(it.counters.saved_bytes)
+    }),
+    (
+        "peer_damaged_frames_total",
+        "Frames from the peer that failed their check, and were sent again.",
+        |it| count(it.counters.damaged_frames),
+    ),
     ("peer_resent_bytes_total", "Payload sent again, or received and dropped.", |it| {
         count(it.counters.resent_bytes)
     }),
@@ -112,13 +119,10 @@ pub fn render(scan: &Scan, limits: Limits, node: Option<&str>) -> String {
     let node = node.map(|node| label("node", node));
     let (mut infos, mut processes, mut peers, mut flows) = (vec![], vec![], vec![], BTreeMap::new());
     // A process has two files only if it has loaded two copies of the plugin.
-    for files in scan.publishers.chunk_by(|a, b| a.pid == b.pid).take(MOST_PROCESSES) {
+    let by_process = scan.publishers.chunk_by(|a, b| (a.host(), a.pid) == (b.host(), b.pid));
+    for files in by_process.take(limits.max_processes.into()) {
         let first = &files[0];
-        let (pod, pid) =
-            (first.pod.as_ref().map(|pod| label("pod", pod)), label("pid", &first.pid.to_string()));
-        let rank = first.rank.map(|rank| label("rank", &rank.to_string()));
-        let process =
-            [node.clone(), pod, Some(pid), rank].into_iter().flatten().collect::<Vec<_>>().join(",");
+        let process = node.iter().cloned().chain(process_labels(first)).collect::<Vec<_>>().join(",");
         let about = &first.snapshot.process;
         infos.push((
             format!("{process},{},{}", label("version", &about.version), label("io", &about.io)),
@@ -150,6 +154,14 @@ pub fn render(scan: &Scan, limits: Limits, node: Option<&str>) -> String {
     .concat()
 }
 
+/// Prometheus keeps the label `job` for the name of the scrape.
+fn process_labels(it: &Publisher) -> Vec<String> {
+    let Origin { host, job, pod, .. } = &it.snapshot.origin;
+    let (pid, rank) = (it.pid.to_string(), it.rank.map(|rank| rank.to_string()).unwrap_or_default());
+    let pairs = [("host", host), ("job_id", job), ("pod", pod), ("pid", &pid), ("rank", &rank)];
+    pairs.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| label(name, value)).collect()
+}
+
 /// Sums over the processes of each peer host, since their ports change with every job. The cut
 /// goes by name and not by traffic: a peer never leaves the sum of the others, so that never falls.
 fn by_host<'a>(peers: impl Iterator<Item = &'a Peer>, most: usize) -> impl Iterator<Item = (String, Peer)> {
@@ -160,7 +172,9 @@ fn by_host<'a>(peers: impl Iterator<Item = &'a Peer>, most: usize) -> impl Itera
         for peer in peers {
             let direction = if peer.key.direction == "send" { "send" } else { "receive" };
             let others = || format!("{},{}", label("peer", OTHERS), label("direction", direction));
-            let sum = sums.entry(if place < most { labels.clone() } else { others() }).or_default();
+            let sum = sums
+                .entry(if place < most && peer.key.host != OTHERS { labels.clone() } else { others() })
+                .or_default();
             sum.counters += &peer.counters;
             sum.gauges += &peer.gauges;
             sum.flows.extend_from_slice(&peer.flows);
@@ -204,10 +218,13 @@ mod tests {
     #[test]
     fn processes_past_the_limit_are_only_counted() {
         let publishers = (0..100).map(|pid| Publisher { pid, ..Publisher::default() }).collect();
-        let text =
-            render(&Scan { publishers, ..Scan::default() }, Limits { max_peers: 1, max_flows: 0 }, None);
+        let text = render(
+            &Scan { publishers, ..Scan::default() },
+            Limits { max_processes: 64, max_peers: 1, max_flows: 0 },
+            None,
+        );
         assert!(text.contains("\nbraid_processes 100\n"));
-        assert_eq!(text.matches("braid_workers{").count(), MOST_PROCESSES);
+        assert_eq!(text.matches("braid_workers{").count(), 64);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use nccl_net_braid::telemetry::stats::{Counters, Peer, PeerKey, Snapshot};
 
-use super::processes::Publisher;
+use super::publisher::Publisher;
 
 /// Shares of time spent waiting are compared in this many steps, so that the rate decides between
 /// peers that are about equally busy.
@@ -16,6 +16,7 @@ pub struct Window {
     pub earlier: Option<Snapshot>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Row<'a> {
     pub publisher: &'a Publisher,
     pub peer: &'a Peer,
@@ -26,6 +27,7 @@ pub struct Row<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
     pub bytes_per_second: f64,
+    pub wire_bytes_per_second: f64,
     pub network: f64,
     pub late: f64,
 }
@@ -37,6 +39,7 @@ impl Pace {
         let share = |now, before| (per_second(now, before) / 1e6 / peer.gauges.comms as f64).min(1.0);
         Self {
             bytes_per_second: per_second(peer.counters.bytes, before.bytes),
+            wire_bytes_per_second: per_second(peer.counters.wire_bytes(), before.wire_bytes()),
             network: share(peer.counters.network_wait_us, before.network_wait_us),
             late: share(peer.counters.peer_wait_us, before.peer_wait_us),
         }
@@ -48,8 +51,12 @@ impl Window {
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
         let publisher = &self.latest;
         let uptime_ms = publisher.snapshot.process.uptime_ms;
-        let earlier =
-            self.earlier.as_ref().filter(|it| !publisher.is_frozen() && it.process.uptime_ms < uptime_ms);
+        // A record's own span is the longer, and so the steadier.
+        let earlier = publisher
+            .earlier
+            .iter()
+            .chain(&self.earlier)
+            .find(|it| !publisher.is_frozen && it.process.uptime_ms < uptime_ms);
         let before: HashMap<&PeerKey, &Counters> =
             earlier.iter().flat_map(|it| &it.peers).map(|peer| (&peer.key, &peer.counters)).collect();
         publisher.snapshot.peers.iter().filter(|peer| peer.gauges.comms > 0).map(move |peer| {
@@ -69,7 +76,8 @@ pub struct History(pub Vec<Window>);
 
 impl History {
     pub fn add(&mut self, publishers: Vec<Publisher>) {
-        let key = |it: &Publisher| (it.host.clone(), it.pid, it.file);
+        let key =
+            |it: &Publisher| (it.host().to_owned(), it.snapshot.origin.machine.clone(), it.pid, it.file);
         let mut known: BTreeMap<_, _> =
             self.0.drain(..).map(|window| (key(&window.latest), window)).collect();
         // An exporter may be named twice.
@@ -82,22 +90,22 @@ impl History {
             self.0.push(Window { latest: now, earlier });
         }
     }
+}
 
-    /// The slowest first.
-    pub fn rows(&self) -> Vec<Row<'_>> {
-        let mut rows: Vec<_> = self.0.iter().flat_map(Window::rows).collect();
-        rows.sort_by_key(|&Row { publisher, peer, pace }| {
-            let Pace { bytes_per_second, network, late } = pace.unwrap_or_default();
-            let waiting = ((network + late) * WAIT_STEPS).round() as u64;
-            let idle = bytes_per_second == 0.0 && waiting == 0;
-            (
-                Reverse((publisher.is_frozen(), peer.gauges.stalled_s, waiting)),
-                idle,
-                bytes_per_second as u64,
-                publisher.pid,
-                &peer.key,
-            )
-        });
-        rows
-    }
+/// The slowest first.
+pub fn rows<'a>(windows: &[&'a Window]) -> Vec<Row<'a>> {
+    let mut rows: Vec<_> = windows.iter().flat_map(|window| window.rows()).collect();
+    rows.sort_by_key(|&Row { publisher, peer, pace }| {
+        let Pace { bytes_per_second, network, late, .. } = pace.unwrap_or_default();
+        let waiting = ((network + late) * WAIT_STEPS).round() as u64;
+        let idle = bytes_per_second == 0.0 && waiting == 0;
+        (
+            Reverse((publisher.is_frozen, peer.gauges.stalled_s, waiting)),
+            idle,
+            bytes_per_second as u64,
+            publisher.pid,
+            &peer.key,
+        )
+    });
+    rows
 }

@@ -4,89 +4,27 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::net::SocketAddr;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nccl_net_braid::telemetry::stats::{FILE_NAME, RANK_VARIABLES, Reading, Snapshot};
+use nccl_net_braid::telemetry::stats::FILE_NAME;
+
+use super::publisher::{Publisher, Scan};
 
 /// Several times what 4096 departed peers and as many present ones take.
 const LARGEST_TEXT: u64 = 16 << 20;
 /// A rewrite takes under a millisecond, unless the writer loses its CPU in the middle.
 const READS: usize = 10;
 const REREAD_AFTER: Duration = Duration::from_millis(5);
-/// Linux's limit on a host name.
-const LONGEST_WORD: usize = 64;
 /// The inode that Linux gives the host's own PID namespace.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 /// A process that has missed this many rewrites is stopped, or starved of CPU.
 const FROZEN_AFTER: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Debug, Default)]
-pub struct Publisher {
-    pub pid: u32,
-    pub rank: Option<u32>,
-    pub host: String,
-    pub pod: Option<String>,
-    /// The addresses by which its peers know it; none from release 0.1.0.
-    pub listeners: Vec<SocketAddr>,
-    /// The file's inode. It changes when the counters start again from zero.
-    pub file: u64,
-    /// Since the last rewrite.
-    pub age: Duration,
-    pub snapshot: Snapshot,
-}
-
-#[derive(Debug, Default)]
-pub struct Scan {
-    /// In order of process id.
-    pub publishers: Vec<Publisher>,
-    /// Processes that this user may not look into, whether or not they use Braid.
-    pub denied: usize,
-    /// Files of counters that made no sense.
-    pub unreadable: usize,
-    /// No job was found, and there may be some that this process cannot see.
-    pub is_blind: bool,
-}
-
-/// What to say of a blind scan.
-pub const BLIND: &str = "jobs in other containers, or of other users, cannot be seen from here; \
-                         a pod needs hostPID, and the capabilities SYS_PTRACE and DAC_READ_SEARCH";
-
-impl Publisher {
-    /// Makes every word short, and harmless on a terminal.
-    pub fn of(Reading { mut snapshot, origin }: Reading) -> Self {
-        let origin = origin.unwrap_or_default();
-        let mut words = vec![&mut snapshot.process.version, &mut snapshot.process.io];
-        for peer in &mut snapshot.peers {
-            let key = &mut peer.key;
-            words.extend([&mut key.host, &mut key.address, &mut key.interface, &mut key.direction]);
-            words.extend(peer.flows.iter_mut().map(|flow| &mut flow.interface));
-        }
-        words.into_iter().for_each(|word| *word = tame(word));
-        Self {
-            pid: origin.pid,
-            rank: origin.rank.parse().ok(),
-            host: tame(&origin.host),
-            listeners: origin.listeners.split(',').flat_map(str::parse).collect(),
-            snapshot,
-            ..Self::default()
-        }
-    }
-
-    pub fn is_frozen(&self) -> bool {
-        self.age >= FROZEN_AFTER
-    }
-
-    /// Such as "rank 3 on gpu-7 (192.0.2.7, pid 4242)".
-    pub fn name(&self) -> String {
-        let rank = self.rank.map(|rank| format!("rank {rank} on ")).unwrap_or_default();
-        let address = self.listeners.first().map(|it| format!("{}, ", it.ip())).unwrap_or_default();
-        format!("{rank}{} ({address}pid {})", self.host, self.pid)
-    }
-}
+const BLIND: &str = "jobs in other containers, or of other users, cannot be seen from here; set \
+                     NCCL_BRAID_RECORD_DIR for them, and give that folder to --dir";
 
 /// Looks at `pids`, or at every process if there are none.
 pub fn scan(pids: &[u32]) -> Result<Scan> {
@@ -112,7 +50,9 @@ pub fn scan(pids: &[u32]) -> Result<Scan> {
         }
     }
     let is_confined = fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != HOST_PID_NAMESPACE);
-    scan.is_blind = scan.publishers.is_empty() && (scan.denied > 0 || is_confined && pids.is_empty());
+    let is_blind = scan.publishers.is_empty() && (scan.denied > 0 || is_confined && pids.is_empty());
+    scan.blindness = is_blind.then(|| BLIND.into());
+    scan.publishers.sort_by(|a, b| a.host().cmp(b.host()));
     Ok(scan)
 }
 
@@ -144,10 +84,16 @@ fn read(pid: u32, path: &Path) -> io::Result<Option<Publisher>> {
         let mut text = Vec::new();
         file.take(LARGEST_TEXT).read_to_end(&mut text)?;
         if text == previous
-            && let Ok(reading) = String::from_utf8_lossy(&text).parse()
+            && let Ok(snapshot) = String::from_utf8_lossy(&text).parse()
         {
             let age = about.modified()?.elapsed().unwrap_or_default();
-            return Ok(Some(identify(Publisher { pid, file: about.ino(), age, ..Publisher::of(reading) })));
+            return Ok(Some(Publisher {
+                pid,
+                file: about.ino(),
+                age,
+                is_frozen: age >= FROZEN_AFTER,
+                ..Publisher::of(snapshot, None)
+            }));
         }
         previous = text;
         if attempt > 0 {
@@ -155,21 +101,4 @@ fn read(pid: u32, path: &Path) -> io::Result<Option<Publisher>> {
         }
     }
     Err(ErrorKind::InvalidData.into())
-}
-
-/// Adds what the process's environment says of it.
-fn identify(publisher: Publisher) -> Publisher {
-    let environment = fs::read(format!("/proc/{}/environ", publisher.pid)).unwrap_or_default();
-    let environment = String::from_utf8_lossy(&environment);
-    let variable =
-        |name: &str| environment.split('\0').find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
-    let rank = RANK_VARIABLES.iter().find_map(|name| variable(name)?.trim().parse().ok());
-    // A pod's host name is its own, unless it is on the node's network.
-    let pod = variable("POD_NAME").or(variable("KUBERNETES_SERVICE_HOST").and(variable("HOSTNAME")));
-    let host = if publisher.host.is_empty() { tame(&nccl_net_braid::host::name()) } else { publisher.host };
-    Publisher { rank: rank.or(publisher.rank), pod: pod.map(tame), host, ..publisher }
-}
-
-pub fn tame(word: &str) -> String {
-    word.chars().take(LONGEST_WORD).map(|it| if it.is_ascii_graphic() { it } else { '?' }).collect()
 }

@@ -1,94 +1,111 @@
-//! Reads the records that a job's processes left, and sorts them into runs.
+//! Reads the records that processes left, and sorts them into runs.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use nccl_net_braid::telemetry::record::{EXTENSION, Record};
+use anyhow::{Context, Result, ensure};
+use nccl_net_braid::telemetry::record::{EXTENSION, Event, Record, Status};
+use walkdir::WalkDir;
 
 use super::history::{History, Window};
-use super::processes::Publisher;
+use super::jobs::{self, Life};
+use super::publisher::Publisher;
 
-/// Ten times what the plugin writes.
+/// More than twice what the plugin writes.
 const LARGEST_RECORD: u64 = 1 << 20;
 /// What a busy host, a slow file server and the skew between clocks can add to a write.
 pub const SLACK_MS: u64 = 2000;
 
+#[derive(Clone, Default)]
 pub struct Saved {
     pub publisher: Publisher,
-    pub record: Record,
+    pub status: Status,
+    pub events: Vec<Event>,
 }
 
 impl Saved {
+    pub fn read(file: File) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        file.take(LARGEST_RECORD).read_to_end(&mut bytes)?;
+        let record = encoding_rs::UTF_8.decode(&bytes).0.parse();
+        let Record { status, events, earlier, latest } =
+            record.map_err(|error: &str| io::Error::new(ErrorKind::InvalidData, error))?;
+        let publisher = Publisher { file: status.started_ms, ..Publisher::of(latest, Some(earlier)) };
+        Ok(Self { publisher, status, events })
+    }
+
     /// The last moment at which the process may have been running.
     pub fn alive_until_ms(&self) -> u64 {
-        let status = &self.record.status;
-        if status.ended { status.written_ms } else { status.due_ms }
+        if self.status.ended { self.status.written_ms } else { self.status.due_ms }
     }
 
     /// Whether it had stopped writing, without saying so, by this time.
     pub fn is_overdue(&self, now_ms: u64) -> bool {
-        !self.record.status.ended && self.alive_until_ms().saturating_add(SLACK_MS) < now_ms
+        !self.status.ended && self.alive_until_ms().saturating_add(SLACK_MS) < now_ms
+    }
+
+    pub fn publisher_at(&self, now_ms: u64) -> Publisher {
+        let age = Duration::from_millis(now_ms.saturating_sub(self.status.written_ms));
+        Publisher { age, is_frozen: self.is_overdue(now_ms), ..self.publisher.clone() }
+    }
+
+    fn life(&self) -> Life {
+        Life { from: self.status.started_ms, seen: self.status.written_ms, until: self.alive_until_ms() }
     }
 }
 
-fn read(path: &Path) -> Result<Saved> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST_RECORD).read_to_end(&mut bytes)?;
-    let record: Record = encoding_rs::UTF_8.decode(&bytes).0.parse().map_err(|error: &str| anyhow!(error))?;
-    Ok(Saved { publisher: Publisher::of(record.latest.clone()), record })
+/// The files in a folder, and in those within it, as when each host's was copied there.
+pub fn files(folder: &Path, extensions: &[&str]) -> impl Iterator<Item = io::Result<PathBuf>> {
+    let is_wanted = |path: &Path| {
+        path.extension().is_some_and(|it| extensions.iter().any(|one| it == *one)) && path.is_file()
+    };
+    let paths = WalkDir::new(folder).into_iter().map(|entry| Ok(entry?.into_path()));
+    paths.filter(move |path| path.as_deref().map_or(true, is_wanted))
 }
 
-/// The records in a folder, and in those within it, as when each host's was copied there.
-fn find(path: &Path, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
-    for entry in fs::read_dir(path)? {
-        let (kind, path) = entry.and_then(|entry| Ok((entry.file_type()?, entry.path())))?;
-        if kind.is_dir() {
-            find(&path, files)?;
-        } else if path.is_file() && path.extension().is_some_and(|it| it == EXTENSION) {
-            files.push(path);
-        }
-    }
-    Ok(())
+/// Others may write to the folder, so by now the name may be that of a pipe or a terminal.
+pub fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-/// The runs, oldest first. Processes whose lives overlap belong to one.
-pub fn load(paths: &[PathBuf]) -> Result<Vec<Vec<Saved>>> {
-    let mut files = Vec::new();
+/// The runs of all jobs or of one, oldest first.
+pub fn load(paths: &[PathBuf], job: Option<&str>) -> Result<Vec<Vec<Saved>>> {
+    let mut all = Vec::new();
+    let mut add = |path: &Path, file: io::Result<File>| match file.and_then(Saved::read) {
+        Ok(saved) => all.push(saved),
+        Err(error) => eprintln!("braid: warning: {path:?} is left out: {error}"),
+    };
     for path in paths {
-        let is_folder = path.metadata().with_context(|| format!("cannot read {}", path.display()))?.is_dir();
-        match is_folder {
-            true => find(path, &mut files).with_context(|| format!("cannot list {}", path.display()))?,
-            false => files.push(path.clone()),
+        if !path.metadata().with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
+            add(path, File::open(path));
+            continue;
+        }
+        super::folder::check(path)?;
+        for found in files(path, &[EXTENSION]) {
+            match found {
+                Ok(path) => add(&path, open(&path)),
+                Err(error) => eprintln!("braid: warning: {}", error.to_string().escape_debug()),
+            }
         }
     }
-    let complain = |path: &Path, error: &_| eprintln!("braid: warning: {path:?} is left out: {error}");
-    let mut all: Vec<_> =
-        files.iter().flat_map(|path| read(path).inspect_err(|it| complain(path, it))).collect();
     ensure!(!all.is_empty(), "there is no record; a job leaves them where NCCL_BRAID_RECORD_DIR says");
-    let identity = |it: &Saved| (it.record.status.started_ms, it.publisher.host.clone(), it.publisher.pid);
+    let identity = |it: &Saved| (it.status.started_ms, it.publisher.host().to_owned(), it.publisher.pid);
     all.sort_by_key(identity);
     all.dedup_by_key(|it| identity(it));
-    let (mut runs, mut until_ms) = (Vec::<Vec<_>>::new(), 0);
-    for saved in all {
-        if runs.is_empty() || saved.record.status.started_ms > until_ms {
-            runs.push(Vec::new());
-        }
-        until_ms = until_ms.max(saved.alive_until_ms());
-        runs.last_mut().expect("one was pushed").push(saved);
-    }
-    Ok(runs)
+    let members: Vec<_> = all.iter().map(|it| (&it.publisher, it.life())).collect();
+    let groups = jobs::group(&members, job)?;
+    Ok(groups.iter().map(|run| run.iter().map(|&index| std::mem::take(&mut all[index])).collect()).collect())
+}
+
+pub fn last_write_ms(run: &[Saved]) -> u64 {
+    run.iter().map(|it| it.status.written_ms).max().unwrap_or(0)
 }
 
 /// A run as it was when its last record was written.
 pub fn history(run: &[Saved]) -> History {
-    let now_ms = run.iter().map(|it| it.record.status.written_ms).max().unwrap_or(0);
-    let window = |it: &Saved| {
-        let age_ms = if it.is_overdue(now_ms) { now_ms - it.record.status.written_ms } else { 0 };
-        let latest = Publisher { age: Duration::from_millis(age_ms), ..it.publisher.clone() };
-        Window { latest, earlier: Some(Publisher::of(it.record.earlier.clone()).snapshot) }
-    };
-    History(run.iter().map(window).collect())
+    let now_ms = last_write_ms(run);
+    History(run.iter().map(|it| Window { latest: it.publisher_at(now_ms), earlier: None }).collect())
 }

@@ -4,10 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use nccl_net_braid::telemetry::stats::Reading;
+use nccl_net_braid::telemetry::stats::Snapshot;
 use serde::{Deserialize, Serialize};
 
-use super::processes::{BLIND, Publisher, Scan, tame};
+use super::publisher::{Publisher, Scan};
 
 pub const PATH: &str = "/counters";
 const DEFAULT_PORT: u16 = 9477;
@@ -19,34 +19,30 @@ const LARGEST_PAGE: u64 = 256 << 20;
 #[derive(Serialize, Deserialize)]
 struct Page {
     processes: Vec<Process>,
-    is_blind: bool,
+    blindness: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Process {
     pid: u32,
-    rank: Option<u32>,
-    host: String,
-    listeners: Vec<SocketAddr>,
     file: u64,
     age_ms: u64,
+    is_frozen: bool,
     counters: String,
+    earlier: Option<String>,
 }
 
 pub fn encode(scan: &Scan) -> Result<String> {
     let process = |it: &Publisher| Process {
         pid: it.pid,
-        rank: it.rank,
-        host: it.host.clone(),
-        listeners: it.listeners.clone(),
         file: it.file,
         age_ms: it.age.as_millis() as u64,
+        is_frozen: it.is_frozen,
         counters: it.snapshot.to_string(),
+        earlier: it.earlier.as_ref().map(Snapshot::to_string),
     };
-    Ok(serde_json::to_string(&Page {
-        processes: scan.publishers.iter().map(process).collect(),
-        is_blind: scan.is_blind,
-    })?)
+    let processes = scan.publishers.iter().map(process).collect();
+    Ok(serde_json::to_string(&Page { processes, blindness: scan.blindness.clone() })?)
 }
 
 /// Reads hosts, with or without ports, and the URLs of their metrics. Commas may part them.
@@ -69,16 +65,14 @@ pub fn addresses(typed: &[&String]) -> Result<Vec<String>> {
 
 fn fetch(address: &str) -> Result<Page> {
     let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).timeout_global(Some(TIMEOUT));
-    let mut response = match ureq::Agent::from(config.build()).get(format!("http://{address}{PATH}")).call() {
-        Err(ureq::Error::StatusCode(404)) => bail!("it has no {PATH}; an exporter has that from Braid 0.2.0"),
-        outcome => outcome?,
-    };
-    Ok(serde_json::from_slice(&response.body_mut().with_config().limit(LARGEST_PAGE).read_to_vec()?)?)
+    let mut response = ureq::Agent::from(config.build()).get(format!("http://{address}{PATH}")).call()?;
+    let page = response.body_mut().with_config().limit(LARGEST_PAGE).read_to_vec()?;
+    serde_json::from_slice(&page).map_err(|_| anyhow!("it is not an exporter of this release"))
 }
 
-fn publisher(Process { pid, rank, host, listeners, file, age_ms, counters }: Process) -> Option<Publisher> {
-    let (reading, age) = (counters.parse::<Reading>().ok()?, Duration::from_millis(age_ms));
-    Some(Publisher { pid, rank, host: tame(&host), listeners, file, age, ..Publisher::of(reading) })
+fn publisher(Process { pid, file, age_ms, is_frozen, counters, earlier }: Process) -> Option<Publisher> {
+    let publisher = Publisher::of(counters.parse().ok()?, earlier.and_then(|text| text.parse().ok()));
+    Some(Publisher { pid, file, age: Duration::from_millis(age_ms), is_frozen, ..publisher })
 }
 
 /// The processes of all exporters that answer, and lines that say which did not.
@@ -94,17 +88,16 @@ pub fn scan(addresses: &[String]) -> Result<(Scan, Vec<String>)> {
         });
         for (address, page) in batch.iter().zip(pages) {
             match page {
-                Ok(Page { processes, is_blind }) => {
+                Ok(Page { processes, blindness }) => {
                     answered += 1;
-                    notes.extend(is_blind.then(|| format!("{address} finds no job: {BLIND}")));
+                    notes.extend(blindness.map(|reason| format!("{address} finds no job: {reason}")));
                     scan.publishers.extend(processes.into_iter().filter_map(publisher));
                 }
-                Err(error) => {
-                    notes.push(format!("{address} is left out: {error}").replace(char::is_control, "?"))
-                }
+                Err(error) => notes.push(format!("{address} is left out: {error}")),
             }
         }
     }
+    let mut notes: Vec<_> = notes.iter().map(|note| note.replace(char::is_control, "?")).collect();
     ensure!(answered > 0, "no exporter answers, and no such file exists: {}", notes[0]);
     notes.insert(0, format!("{} process(es) use Braid on {answered} host(s)", scan.publishers.len()));
     Ok((scan, notes))

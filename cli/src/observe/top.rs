@@ -1,4 +1,4 @@
-//! `braid top`: the peers of a job, the slowest first, and what holds it up.
+//! `braid top`: each job's hosts and peers, the slowest first, and what holds it up.
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -8,10 +8,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::history::{History, Row};
-use super::processes::{self, BLIND, Scan};
+use super::history::History;
+use super::jobs::{self, Life};
+use super::keyboard::Keyboard;
+use super::publisher::Scan;
 use super::table::{self, Layout};
-use super::{Selection, records, remote, verdict};
+use super::view::JobView;
+use super::{Selection, records, remote};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 /// What a terminal that does not tell its size is taken to have.
@@ -21,30 +24,25 @@ const USUAL_SIZE: (usize, usize) = (80, 24);
 pub struct Args {
     /// Exporters (`braid metrics --listen`) as HOST or HOST:PORT, or records and their folders
     /// [default: the processes of this host]
-    #[arg(value_name = "SOURCE", conflicts_with = "pids")]
+    #[arg(value_name = "SOURCE", conflicts_with_all = ["pids", "dir"])]
     sources: Vec<String>,
-    /// Time between views, over which rates are measured
-    #[arg(long, short = 'd', value_name = "SECONDS", default_value = "2", value_parser = super::interval)]
+    /// Time between views, over which rates are measured, such as 10 or 1m
+    #[arg(long, short = 'd', value_name = "TIME", default_value = "2", value_parser = super::interval)]
     interval: Duration,
-    /// Stop after this many views [default: never on a terminal, otherwise 1]
+    /// Stop after this many views [default: at q on a terminal, otherwise 1]
     #[arg(long, short = 'n', value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
+    /// Only this job
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
     /// List each peer's flows under it
     #[arg(long)]
     flows: bool,
     /// Print each view as one line of JSON
-    #[arg(long)]
+    #[arg(long, short = 'J')]
     json: bool,
     #[command(flatten)]
     selection: Selection,
-}
-
-/// What is known at one moment.
-#[derive(Default)]
-struct View {
-    history: History,
-    /// Says what was looked at, and what could not be.
-    notes: Vec<String>,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -54,115 +52,123 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let screen = std::io::stdout().is_terminal().then(|| {
         terminal_size::terminal_size().map_or(USUAL_SIZE, |(width, height)| (width.0.into(), height.0.into()))
     });
-    if !files.is_empty() {
+    if files.is_empty() {
+        args.watch(&remote::addresses(&exporters)?, screen)?;
+    } else {
         ensure!(exporters.is_empty(), "give either records or exporters: {:?} is no file", exporters[0]);
-        let mut runs = records::load(&files.iter().map(PathBuf::from).collect::<Vec<_>>())?;
-        let history = records::history(&runs.pop().unwrap_or_default());
-        let notes = vec![format!("{} process(es) left records of the latest run", history.0.len())];
-        super::print(&args.present(&View { history, notes }, screen.map(|size| size.0)))?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    let exporters = remote::addresses(&exporters)?;
-    let live = screen.filter(|_| args.count.is_none() && !args.json);
-    let mut view = View::default();
-    view.refresh(&exporters, &args.selection)?;
-    for number in 0..args.count.unwrap_or(if live.is_some() { u64::MAX } else { 1 }) {
-        std::thread::sleep(args.interval);
-        view.refresh(&exporters, &args.selection)?;
-        let text = args.present(&view, screen.map(|size| size.0));
-        let gap = if number > 0 && !args.json { "\n" } else { "" };
-        if !super::print(&live.map_or(format!("{gap}{text}"), |(_, height)| fit_to_screen(&text, height)))? {
-            break;
-        }
+        args.recall(&Vec::from_iter(files.into_iter().map(PathBuf::from)), screen.map(|size| size.0))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-impl View {
-    fn refresh(&mut self, exporters: &[String], selection: &Selection) -> Result<()> {
-        let (scan, notes) = if exporters.is_empty() {
-            let scan = processes::scan(&selection.pids)?;
-            let notes = describe(&scan);
-            (scan, notes)
-        } else {
-            remote::scan(exporters)?
-        };
-        self.history.add(scan.publishers);
-        self.notes = notes;
+impl Args {
+    /// Shows the runs that went on to the time of the last record.
+    fn recall(&self, paths: &[PathBuf], width: Option<usize>) -> Result<()> {
+        let mut runs = records::load(paths, self.job.as_deref())?;
+        let last_ms = runs.iter().map(|run| records::last_write_ms(run)).max().unwrap_or(0);
+        runs.retain(|run| run.iter().any(|it| it.alive_until_ms().max(it.status.written_ms) >= last_ms));
+        let histories: Vec<_> = runs.iter().map(|run| records::history(run)).collect();
+        let jobs: Vec<_> = histories.iter().map(|it| JobView::of(&Vec::from_iter(&it.0))).collect();
+        let notes = [format!("{} process(es) left the latest records", runs.iter().flatten().count())];
+        super::print(&self.present(&notes, &jobs, width))?;
         Ok(())
     }
-}
 
-fn describe(scan: &Scan) -> Vec<String> {
-    let mut lines = vec![match scan.publishers.len() {
-        0 => "No process here publishes Braid's counters. One does while it has a communicator, unless \
-              NCCL_BRAID_STATS is off."
-            .into(),
-        count => format!("{count} process(es) use Braid on {}", nccl_net_braid::host::name()),
-    }];
-    if scan.denied > 0 {
-        lines.push(format!("{} process(es) are closed to this user, and may use Braid too.", scan.denied));
-    } else if scan.is_blind {
-        lines.push(format!("Note that {BLIND}."));
-    }
-    if scan.unreadable > 0 {
-        lines
-            .push(format!("{} process(es) publish counters that this version cannot read.", scan.unreadable));
-    }
-    lines
-}
-
-impl Args {
-    fn present(&self, View { history, notes }: &View, width: Option<usize>) -> String {
-        let (rows, culprits) = (history.rows(), verdict::culprits(&history.0));
-        if self.json {
-            let peers: Vec<_> = rows.iter().map(|row| to_json(row, self.flows)).collect();
-            let processes = history.0.len();
-            return format!(
-                "{}\n",
-                json!({ "processes": processes, "notes": notes, "suspects": culprits, "peers": peers })
-            );
+    fn watch(&self, exporters: &[String], screen: Option<(usize, usize)>) -> Result<()> {
+        self.selection.check()?;
+        let live = screen.filter(|_| self.count.is_none() && !self.json);
+        let keyboard = if screen.is_some() { Keyboard::take() } else { Keyboard::default() };
+        let mut history = History::default();
+        history.add(self.scan(exporters)?.0.publishers);
+        for number in 0..self.count.unwrap_or(if live.is_some() { u64::MAX } else { 1 }) {
+            if !keyboard.wait(self.interval) {
+                break;
+            }
+            let (scan, notes) = self.scan(exporters)?;
+            history.add(scan.publishers);
+            let members: Vec<_> = history.0.iter().map(|window| (&window.latest, Life::NOW)).collect();
+            let job =
+                |indices: Vec<usize>| JobView::of(&Vec::from_iter(indices.iter().map(|&it| &history.0[it])));
+            let jobs: Vec<_> = jobs::group(&members, self.job.as_deref())?.into_iter().map(job).collect();
+            let text = self.present(&notes, &jobs, screen.map(|size| size.0));
+            let gap = if number > 0 && !self.json { "\n" } else { "" };
+            if !super::print(
+                &live.map_or(format!("{gap}{text}"), |(_, height)| fit_to_screen(&text, height)),
+            )? {
+                break;
+            }
         }
-        let is_whole_job = !self.sources.is_empty();
-        let layout = Layout { has_hosts: is_whole_job, has_flows: self.flows, width };
-        let table = if rows.is_empty() { Vec::new() } else { table::render(&rows, layout) };
-        let mut verdict: Vec<_> = culprits.iter().map(|it| format!("Culprit: {}", it.reason)).collect();
-        verdict.extend((verdict.is_empty() && is_whole_job).then(|| "No rank or link stands out.".into()));
-        let lines = match width {
-            Some(width) => {
-                let prose = notes.iter().chain(&verdict).flat_map(|line| textwrap::wrap(line, width));
-                prose.map(String::from).chain(table).collect()
+        Ok(())
+    }
+
+    /// Also returns lines that say what was looked at, and what could not be.
+    fn scan(&self, exporters: &[String]) -> Result<(Scan, Vec<String>)> {
+        if !exporters.is_empty() {
+            return remote::scan(exporters);
+        }
+        let scan = self.selection.scan()?;
+        let mut notes = vec![match (scan.publishers.len(), &self.selection.dir) {
+            (count, Some(folder)) => {
+                format!("{count} running process(es) keep records in {}", folder.display())
             }
-            // Scripts read this host's table by position, so nothing else goes with it.
-            None if !is_whole_job => {
-                verdict.iter().for_each(|line| eprintln!("{line}"));
-                [notes.clone(), table].concat()
-            }
-            None => [notes.clone(), verdict, table].concat(),
-        };
+            (0, None) => "No process here publishes Braid's counters. One does while it has a communicator, \
+                          unless NCCL_BRAID_STATS is off."
+                .into(),
+            (count, None) => format!("{count} process(es) use Braid on {}", nccl_net_braid::host::name()),
+        }];
+        if scan.denied > 0 {
+            notes
+                .push(format!("{} process(es) are closed to this user, and may use Braid too.", scan.denied));
+        }
+        notes.extend(scan.blindness.iter().map(|reason| format!("Note that {reason}.")));
+        if scan.unreadable > 0 {
+            notes.push(format!(
+                "{} process(es) publish counters that this version cannot read.",
+                scan.unreadable
+            ));
+        }
+        Ok((scan, notes))
+    }
+
+    fn present(&self, notes: &[String], jobs: &[JobView], width: Option<usize>) -> String {
+        if self.json {
+            return format!("{}\n", self.to_json(notes, jobs));
+        }
+        let has_hosts = !self.sources.is_empty() || self.selection.dir.is_some();
+        let layout = Layout { has_hosts, has_flows: self.flows, width };
+        // Scripts read this host's table by position, so nothing else goes with it.
+        if !has_hosts && width.is_none() {
+            jobs.iter().flat_map(JobView::findings).for_each(|line| eprintln!("{line}"));
+            let rows: Vec<_> = jobs.iter().flat_map(JobView::rows).copied().collect();
+            return [notes, &table::render_peers(&rows, layout)].concat().join("\n") + "\n";
+        }
+        let wrap = |line: &String| textwrap::fill(line, width.unwrap_or(usize::MAX));
+        let mut lines: Vec<_> = notes.iter().map(wrap).collect();
+        // All the verdicts come before the long tables, which a screen cuts off.
+        for job in jobs {
+            let mut findings = job.findings();
+            findings.extend((findings.is_empty() && has_hosts).then(|| "No host or link stands out.".into()));
+            lines.extend([String::new(), job.heading()].iter().chain(&findings).map(wrap));
+            lines.extend(job.host_table(width));
+        }
+        for job in jobs.iter().filter(|job| !job.rows().is_empty()) {
+            lines.push(String::new());
+            lines.extend((jobs.len() > 1).then(|| wrap(&job.heading())));
+            lines.extend(job.peer_table(layout));
+        }
         lines.join("\n") + "\n"
     }
-}
 
-fn to_json(Row { publisher, peer, pace }: &Row, has_flows: bool) -> Value {
-    let (key, counters, gauges) = (&peer.key, &peer.counters, &peer.gauges);
-    let flows = peer.flows.iter().map(|flow| {
-        json!({
-            "comm": flow.comm, "serial": flow.serial, "interface": flow.interface, "bytes": flow.bytes,
-            "bytes_per_second": flow.rate, "round_trip_us": flow.round_trip_us,
-            "resent_bytes": flow.resent_bytes, "benched": flow.benched,
-        })
-    });
-    json!({
-        "host": publisher.host, "pid": publisher.pid, "rank": publisher.rank, "frozen": publisher.is_frozen(),
-        "peer": key.host, "address": key.address, "interface": key.interface, "direction": key.direction,
-        "comms": gauges.comms, "flows": gauges.flows, "pending": gauges.pending, "stalled_s": gauges.stalled_s,
-        "bytes_per_second": pace.map(|it| it.bytes_per_second),
-        "network_share": pace.map(|it| it.network), "late_share": pace.map(|it| it.late),
-        "round_trip_us": peer.flows.iter().map(|flow| flow.round_trip_us).max(),
-        "resent_bytes": counters.resent_bytes, "replacements": counters.replacements,
-        "flow_list": has_flows.then(|| flows.collect::<Vec<_>>()),
-    })
+    fn to_json(&self, notes: &[String], jobs: &[JobView]) -> Value {
+        let processes: usize = jobs.iter().map(JobView::processes).sum();
+        let mut view = json!({
+            "processes": processes, "notes": notes, "suspects": [], "undecided": [], "hosts": [], "peers": [],
+        });
+        for (name, entries) in jobs.iter().flat_map(|job| job.to_json(self.flows)) {
+            view[name].as_array_mut().expect("each is a list").extend(entries);
+        }
+        view
+    }
 }
 
 fn fit_to_screen(text: &str, height: usize) -> String {

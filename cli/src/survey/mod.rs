@@ -52,7 +52,7 @@ struct Plan {
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u8).range(2..=64))]
     flows: u8,
     /// Print one JSON object on standard output
-    #[arg(long)]
+    #[arg(long, short = 'J')]
     json: bool,
     /// Draw the rates as a heat map in this file
     #[arg(long, value_name = "FILE")]

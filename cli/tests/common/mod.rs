@@ -1,6 +1,7 @@
 //! Runs the `braid` program as a user would, on loopback and within a time limit.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod cluster;
 pub mod prometheus;
 
 use std::fs::{File, read_to_string};

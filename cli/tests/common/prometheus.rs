@@ -9,7 +9,7 @@ use braid_testkit::process::Process;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{command, needs, wait_until};
+use super::{braid, command, needs, wait_until};
 
 const RULES: &str = include_str!("../../../deploy/helm/braid/files/rules.yaml");
 
@@ -20,8 +20,8 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    /// The rules' minutes become seconds.
-    pub fn scrape(targets: &[String]) -> Self {
+    /// The rules' windows become `seconds` long, and their other minutes become seconds.
+    pub fn scrape(targets: &[String], seconds: usize) -> Self {
         let folder = TempDir::new().unwrap();
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -29,8 +29,12 @@ impl Prometheus {
             "scrape_configs": [{"job_name": "braid", "static_configs": [{"targets": targets}]}],
         });
         fs::write(folder.path().join("config"), config.to_string()).unwrap();
-        fs::write(folder.path().join("rules"), RULES.replace("[5m]", "[5s]").replace("for: 5m", "for: 2s"))
-            .unwrap();
+        let rules = RULES.replace("[5m]", &format!("[{seconds}s]")).replace("for: 5m", "for: 2s");
+        fs::write(
+            folder.path().join("rules"),
+            rules.replace("> 120", "> 2").replace("bool 120", "bool 2").replace("> 30", "> 3"),
+        )
+        .unwrap();
         let mut server = command("prometheus", "--config.file=config --storage.tsdb.path=data");
         server.arg("--web.listen-address=127.0.0.1:0").current_dir(&folder);
         let (server, address) = listen(&mut server, "\"Listening on\" address=127.0.0.1:");
@@ -49,6 +53,11 @@ impl Prometheus {
 
 pub fn has(program: &str) -> Option<()> {
     needs(program, command(program, "--version").output().ok().map(drop))
+}
+
+/// Starts `braid metrics --listen`, and returns its address.
+pub fn exporter(flags: &str) -> (Process, String) {
+    listen(&mut braid(&format!("metrics --listen 0 {flags}")), "http://127.0.0.1:")
 }
 
 /// Starts a server on a port of the kernel's choosing, which it names in its log after `marker`.

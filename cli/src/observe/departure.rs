@@ -1,0 +1,126 @@
+//! Finds in a run's records what went wrong first, and where.
+//!
+//! When one rank dies the launcher ends the others, so nearly every record stops short. The order
+//! comes from the losses that the others noted, and from the times at which records fell due.
+
+use std::collections::{BTreeSet, HashMap};
+
+use nccl_net_braid::telemetry::record::{Event, Level, loss_of_process};
+
+use super::records::{SLACK_MS, Saved, last_write_ms};
+
+/// The clocks of a cluster agree to about this, and a launcher that cancels a job needs about as long
+/// to reach every host. Nearer times put nothing in order.
+const EVEN_MS: u64 = 10;
+
+/// The end of a process, whose time is known.
+pub struct Departure<'a> {
+    pub who: &'a Saved,
+    pub at_ms: u64,
+    /// The processes that saw it go, and so outlived it.
+    pub witnesses: Vec<&'a Saved>,
+}
+
+pub enum First<'a> {
+    /// These ended first, too near together to be put in order.
+    Departed(Vec<Departure<'a>>),
+    /// These stopped writing well before the others, too near together to be put in order.
+    Silent(Vec<&'a Saved>),
+    Complaint(&'a Saved, &'a Event),
+    Nothing,
+}
+
+/// Whether the job stood still, and did not go on afterwards. Advice and outages that passed are no cause.
+fn is_fatal(saved: &Saved, event: &Event) -> bool {
+    let is_waiting = event.level == Level::Stall || event.text.contains(" is still trying: ");
+    event.text.contains(" failed: ")
+        || is_waiting && event.at_ms.saturating_add(SLACK_MS) >= saved.status.moved_ms
+}
+
+fn complaint(saved: &Saved) -> Option<&Event> {
+    let troubles = saved.events.iter().filter(|event| matches!(event.level, Level::Stall | Level::Warning));
+    troubles.filter(|event| is_fatal(saved, event)).min_by_key(|event| event.at_ms)
+}
+
+/// Finds the process that an event of `observer` is about.
+fn directory(run: &[Saved]) -> impl Fn(&Saved, &Event) -> Option<usize> {
+    let (mut listeners, mut neighbours) = (HashMap::new(), HashMap::new());
+    for (index, Saved { publisher, .. }) in run.iter().enumerate() {
+        listeners.extend(publisher.listeners.iter().map(|address| (address.to_string(), index)));
+        neighbours.insert((publisher.host_key(), loss_of_process(publisher.pid)), index);
+    }
+    move |observer, event| {
+        let peer = event.text.split(['(', ')']).find_map(|part| listeners.get(part));
+        peer.or_else(|| neighbours.get(&(observer.publisher.host_key(), event.text.clone()))).copied()
+    }
+}
+
+/// Those of the processes that failed or vanished, the earliest first.
+pub fn departures(run: &[Saved]) -> Vec<Departure<'_>> {
+    let (subject, mut losses) = (directory(run), HashMap::new());
+    for (observer, saved) in run.iter().enumerate() {
+        for event in saved.events.iter().filter(|event| event.level == Level::Loss) {
+            if let Some(lost) = subject(saved, event) {
+                losses.entry((lost, observer)).or_insert_with(Vec::new).push(event.at_ms);
+            }
+        }
+    }
+    let mut all: Vec<_> =
+        run.iter().map(|who| Departure { who, at_ms: u64::MAX, witnesses: Vec::new() }).collect();
+    for (&(lost, observer), times) in &losses {
+        // Where the network reset their flows, each of two processes has lost the other, and both go on.
+        let is_mutual = |at_ms: u64| {
+            losses.get(&(observer, lost)).into_iter().flatten().any(|other| other.abs_diff(at_ms) <= SLACK_MS)
+        };
+        let is_last = |at_ms: u64| run[lost].status.written_ms <= at_ms.saturating_add(SLACK_MS);
+        if let Some(&at_ms) = times.iter().filter(|&&at_ms| is_last(at_ms) && !is_mutual(at_ms)).min() {
+            all[lost].at_ms = all[lost].at_ms.min(at_ms);
+            all[lost].witnesses.push(&run[observer]);
+        }
+    }
+    for it in all.iter_mut().filter(|it| it.who.status.ended) {
+        it.at_ms = if it.who.status.exit_status == 0 { u64::MAX } else { it.who.status.written_ms };
+    }
+    all.retain(|it| it.at_ms < u64::MAX);
+    all.sort_by_key(|it| it.at_ms);
+    all
+}
+
+pub fn first(run: &[Saved]) -> First<'_> {
+    let fatal = run.iter().filter_map(|it| Some((it, complaint(it)?))).min_by_key(|(_, event)| event.at_ms);
+    let fatal_ms = fatal.map_or(u64::MAX, |(_, event)| event.at_ms);
+    let mut departed = departures(run);
+    let departed_ms = departed.first().map_or(u64::MAX, |it| it.at_ms);
+
+    let horizon_ms = last_write_ms(run).min(fatal_ms).min(departed_ms);
+    let mut silent: Vec<_> = run.iter().filter(|it| it.is_overdue(horizon_ms)).collect();
+    if let Some(due_ms) = silent.iter().map(|it| it.alive_until_ms()).min() {
+        silent.retain(|it| it.status.written_ms <= due_ms.saturating_add(EVEN_MS));
+        return First::Silent(silent);
+    }
+
+    departed.retain(|it| it.at_ms <= departed_ms.saturating_add(EVEN_MS));
+    departed.retain(|it| complaint(it.who).is_none_or(|own| own.at_ms > it.at_ms));
+    let outlived: BTreeSet<_> =
+        departed.iter().flat_map(|it| &it.witnesses).map(|it| std::ptr::from_ref(*it)).collect();
+    departed.retain(|it| !outlived.contains(&std::ptr::from_ref(it.who)));
+    if !departed.is_empty() && departed_ms <= fatal_ms.saturating_add(EVEN_MS) {
+        return First::Departed(departed);
+    }
+
+    let Some((saved, event)) = fatal else { return First::Nothing };
+    // A peer that the first failure names, and that wrote nothing after it, went before it.
+    let went_before = |it: &&Saved| {
+        let slack = if it.status.ended { SLACK_MS } else { 0 };
+        event.text.contains(" failed: ")
+            && it.status.written_ms <= event.at_ms.saturating_add(slack)
+            && complaint(it).is_none()
+    };
+    match directory(run)(saved, event).map(|index| &run[index]).filter(went_before) {
+        Some(who) if who.status.ended => {
+            First::Departed(vec![Departure { who, at_ms: who.status.written_ms, witnesses: Vec::new() }])
+        }
+        Some(who) => First::Silent(vec![who]),
+        None => First::Complaint(saved, event),
+    }
+}
