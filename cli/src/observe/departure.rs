@@ -19,6 +19,21 @@ pub struct Departure<'a> {
     pub at_ms: u64,
     /// The processes that saw it go, and so outlived it.
     pub witnesses: Vec<&'a Saved>,
+    /// The longest that one of those is known to have run on, by its own clock.
+    outlived_by_ms: u64,
+}
+
+impl Departure<'_> {
+    /// Whether the job went on without it. When a whole job is killed, a process or two may still note a loss.
+    fn was_outlived(&self, run: &[Saved]) -> bool {
+        let it = &self.who.publisher;
+        let peers =
+            it.snapshot.peers.iter().filter(|peer| peer.gauges.comms > 0).map(|peer| &peer.key.address);
+        let neighbours = run.iter().filter(|other| other.publisher.host_key() == it.host_key()).count() - 1;
+        self.who.status.ended
+            || self.outlived_by_ms >= EVEN_MS
+            || 2 * self.witnesses.len() > BTreeSet::from_iter(peers).len() + neighbours
+    }
 }
 
 pub enum First<'a> {
@@ -65,8 +80,10 @@ pub fn departures(run: &[Saved]) -> Vec<Departure<'_>> {
             }
         }
     }
-    let mut all: Vec<_> =
-        run.iter().map(|who| Departure { who, at_ms: u64::MAX, witnesses: Vec::new() }).collect();
+    let mut all: Vec<_> = run
+        .iter()
+        .map(|who| Departure { who, at_ms: u64::MAX, witnesses: Vec::new(), outlived_by_ms: 0 })
+        .collect();
     for (&(lost, observer), times) in &losses {
         // Where the network reset their flows, each of two processes has lost the other, and both go on.
         let is_mutual = |at_ms: u64| {
@@ -76,6 +93,8 @@ pub fn departures(run: &[Saved]) -> Vec<Departure<'_>> {
         if let Some(&at_ms) = times.iter().filter(|&&at_ms| is_last(at_ms) && !is_mutual(at_ms)).min() {
             all[lost].at_ms = all[lost].at_ms.min(at_ms);
             all[lost].witnesses.push(&run[observer]);
+            all[lost].outlived_by_ms =
+                all[lost].outlived_by_ms.max(run[observer].status.written_ms.saturating_sub(at_ms));
         }
     }
     for it in all.iter_mut().filter(|it| it.who.status.ended) {
@@ -105,7 +124,11 @@ pub fn first(run: &[Saved]) -> First<'_> {
         departed.iter().flat_map(|it| &it.witnesses).map(|it| std::ptr::from_ref(*it)).collect();
     departed.retain(|it| !outlived.contains(&std::ptr::from_ref(it.who)));
     if !departed.is_empty() && departed_ms <= fatal_ms.saturating_add(EVEN_MS) {
-        return First::Departed(departed);
+        return if departed.iter().any(|it| it.was_outlived(run)) {
+            First::Departed(departed)
+        } else {
+            First::Nothing
+        };
     }
 
     let Some((saved, event)) = fatal else { return First::Nothing };
@@ -117,10 +140,109 @@ pub fn first(run: &[Saved]) -> First<'_> {
             && complaint(it).is_none()
     };
     match directory(run)(saved, event).map(|index| &run[index]).filter(went_before) {
-        Some(who) if who.status.ended => {
-            First::Departed(vec![Departure { who, at_ms: who.status.written_ms, witnesses: Vec::new() }])
-        }
+        Some(who) if who.status.ended => First::Departed(vec![Departure {
+            who,
+            at_ms: who.status.written_ms,
+            witnesses: Vec::new(),
+            outlived_by_ms: 0,
+        }]),
         Some(who) => First::Silent(vec![who]),
         None => First::Complaint(saved, event),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nccl_net_braid::telemetry::record::Status;
+    use nccl_net_braid::telemetry::stats::{Gauges, Origin, Peer, PeerKey, Snapshot};
+
+    use super::*;
+    use crate::observe::publisher::Publisher;
+
+    fn address(rank: usize) -> String {
+        format!("192.0.2.{}:1", rank % 4)
+    }
+
+    /// A ring of four hosts, whose processes last wrote at 10 s and are due at 11.
+    fn ring() -> Vec<Saved> {
+        let peer = |rank| Peer {
+            key: PeerKey { address: address(rank), ..PeerKey::default() },
+            gauges: Gauges { comms: 2, ..Gauges::default() },
+            ..Peer::default()
+        };
+        let saved = |rank: usize| {
+            let origin = Origin { host: rank.to_string(), listeners: address(rank), ..Origin::default() };
+            let snapshot =
+                Snapshot { origin, peers: vec![peer(rank + 1), peer(rank + 3)], ..Snapshot::default() };
+            let status = Status { written_ms: 10_000, due_ms: 11_000, ..Status::default() };
+            Saved { publisher: Publisher::of(snapshot, None), status, events: Vec::new() }
+        };
+        (0..4).map(saved).collect()
+    }
+
+    fn write(saved: &mut Saved, at_ms: u64) {
+        (saved.status.written_ms, saved.status.due_ms) = (at_ms, at_ms + 1000);
+    }
+
+    /// Each loss has its observer, the rank that was lost, its time, and that of the observer's last write.
+    fn after(losses: &[(usize, usize, u64, u64)]) -> Vec<Saved> {
+        let mut run = ring();
+        for &(observer, lost, at_ms, written_ms) in losses {
+            let text = format!("sending to {lost} ({}) on eth0", address(lost));
+            run[observer].events.push(Event { at_ms, level: Level::Loss, text });
+            write(&mut run[observer], written_ms);
+        }
+        run
+    }
+
+    fn hosts(run: &[Saved]) -> String {
+        match first(run) {
+            First::Departed(all) => all.iter().map(|it| it.who.publisher.host()).collect(),
+            First::Silent(all) => all.iter().map(|it| format!("silent {}", it.publisher.host())).collect(),
+            First::Complaint(it, _) => format!("{} complains", it.publisher.host()),
+            First::Nothing => String::new(),
+        }
+    }
+
+    #[test]
+    fn a_process_went_first_if_its_peers_saw_it_go_and_ran_on() {
+        assert_eq!(
+            hosts(&after(&[(1, 2, 10_500, 10_500), (3, 2, 10_501, 10_501), (0, 1, 10_502, 10_502)])),
+            "2"
+        );
+        assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + EVEN_MS)])), "2");
+        assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + EVEN_MS - 1)])), "");
+    }
+
+    #[test]
+    fn losses_that_are_near_together_are_not_put_in_order() {
+        let second_at = |at_ms| hosts(&after(&[(1, 2, 10_500, 10_600), (3, 0, at_ms, 10_600)]));
+        assert_eq!([10_500 + EVEN_MS, 10_501 + EVEN_MS].map(second_at), ["20", "2"]);
+    }
+
+    #[test]
+    fn a_reset_between_two_processes_is_the_end_of_neither() {
+        assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_600), (2, 1, 10_530, 10_600)])), "");
+    }
+
+    #[test]
+    fn with_no_loss_only_a_record_that_is_long_overdue_names_a_process() {
+        let others_write_at = |at_ms| {
+            let mut run = ring();
+            [0, 1, 3].into_iter().for_each(|rank| write(&mut run[rank], at_ms));
+            hosts(&run)
+        };
+        assert_eq!([11_000 + SLACK_MS, 11_001 + SLACK_MS].map(others_write_at), ["", "silent 2"]);
+    }
+
+    #[test]
+    fn a_failure_comes_before_the_exit_that_it_causes() {
+        let mut run = ring();
+        run[1].status = Status { written_ms: 10_500, ended: true, exit_status: 1, ..Status::default() };
+        assert_eq!(hosts(&run), "1");
+        let text = format!("sending to 2 ({}) on eth0 failed: the peer has been unreachable", address(2));
+        run[1].events.push(Event { at_ms: 10_499, level: Level::Warning, text });
+        write(&mut run[2], 10_700);
+        assert_eq!(hosts(&run), "1 complains");
     }
 }

@@ -12,13 +12,13 @@ use super::publisher::{Publisher, Scan};
 pub struct Limits {
     /// Processes that get series; the default is eight times the GPUs of a large host
     #[arg(long, value_name = "N", default_value_t = 64)]
-    max_processes: u16,
+    pub max_processes: u16,
     /// Sets of peer series for each process; further peers are summed under peer="(others)"
     #[arg(long, value_name = "N", default_value_t = 256)]
-    max_peers: u16,
+    pub max_peers: u16,
     /// Flows of each process that get series of their own, the slowest first
     #[arg(long, value_name = "N", default_value_t = 0)]
-    max_flows: u16,
+    pub max_flows: u16,
 }
 
 /// A metric's name after `braid_`, its help, and its value if it has one. By Prometheus's

@@ -72,7 +72,7 @@ impl Load {
 
     /// The rate on the wire while bytes are on their way.
     pub fn rate(self) -> f64 {
-        self.wire_bytes / self.network
+        self.wire_bytes / self.network.max(f64::EPSILON)
     }
 }
 

@@ -119,7 +119,7 @@ impl<'a> Finding<'a> {
             }
             First::Nothing => Self::nobody(
                 Kind::CannotTell,
-                "Cannot tell which process went first: no comm failed or stalled, and none saw another go."
+                "Cannot tell which process went first: no comm failed or stalled, and none was seen to go well before the rest."
                     .into(),
             ),
         }

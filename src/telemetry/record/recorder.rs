@@ -18,8 +18,9 @@ use super::neighbours;
 use crate::config::Loaded;
 use crate::sync::{lock, try_lock};
 use crate::sys;
+use crate::telemetry::journal::{self, Level};
+use crate::telemetry::log;
 use crate::telemetry::stats::{Origin, Snapshot};
-use crate::telemetry::{journal, log};
 
 /// A young process writes as often as its counters change, since it may not live long. The period
 /// grows with its age, to one at which thousands of ranks do not burden a shared file server.
@@ -160,7 +161,8 @@ fn start(folder: &Path) -> io::Result<Arc<Shared>> {
         ..State::default()
     };
     let shared = Arc::new(Shared { state: Mutex::new(state), ..Shared::default() });
-    let mut writer = Writer { shared: shared.clone(), file: RecordFile::new(path), has_complained: false };
+    let mut writer =
+        Writer { shared: shared.clone(), file: RecordFile::new(path), written_ms: 0, has_complained: false };
     let thread = sys::thread::spawn("braid-record".into(), move || {
         std::thread::park();
         writer.write();
@@ -180,6 +182,7 @@ fn complain(folder: &Path, error: &io::Error) {
 struct Writer {
     shared: Arc<Shared>,
     file: RecordFile,
+    written_ms: u64,
     has_complained: bool,
 }
 
@@ -193,7 +196,13 @@ impl Writer {
             state.clone()
         };
         let [earlier, latest] = abridge(&earlier, &latest);
-        let outcome = self.file.replace(&Record { status, events: journal::events(), earlier, latest });
+        let events = journal::events();
+        // One more write shows that this process outlived the lost one, and was not killed with it.
+        let since_ms = std::mem::replace(&mut self.written_ms, status.written_ms);
+        if events.iter().any(|event| event.level == Level::Loss && event.at_ms >= since_ms) {
+            self.shared.wake();
+        }
+        let outcome = self.file.replace(&Record { status, events, earlier, latest });
         lock(&self.shared.state).tried = asked;
         self.shared.tried.notify_all();
         if let Err(error) = outcome

@@ -37,7 +37,11 @@ pub fn slow(cluster: &Cluster, verdict: &mut Verdict) {
         bulk[&(from, to)].rate() < SLOW_SHARE * usual && (senders.contains(&from) || receivers.contains(&to))
     };
     let mut slow: Vec<Ends> = bulk.keys().copied().filter(is_slow).collect();
-    let percent = |links: &[Ends]| 100.0 * median(links.iter().map(|ends| bulk[ends].rate())) / usual;
+    // The median's own figure would mislead: what arrived before its receive was posted took no time.
+    let pace = |links: &[Ends]| {
+        let mbit = links.iter().map(|ends| bulk[ends].rate()).sum::<f64>() / links.len() as f64 * 8e-6;
+        format!("at {mbit:.0} Mbit/s a comm, far below the median host")
+    };
 
     if let Some(index) = common_end(&slow) {
         let own: Vec<_> = slow.extract_if(.., |&mut (from, to)| from == index || to == index).collect();
@@ -46,9 +50,8 @@ pub fn slow(cluster: &Cluster, verdict: &mut Verdict) {
             (true, false) => "sends",
             (false, _) => "receives",
         };
-        let (host, percent) = (&cluster.hosts[index], percent(&own));
-        let reason =
-            format!("a slow link: {} {verb} at {percent:.0}% of the median host's rate", host.title());
+        let (host, rate) = (&cluster.hosts[index], pace(&own));
+        let reason = format!("a slow link: {} {verb} {rate}", host.title());
         verdict.blame(Cause::SlowLink, host, reason);
         // The other links share queues with these, so their round trips prove nothing.
         return;
@@ -56,7 +59,7 @@ pub fn slow(cluster: &Cluster, verdict: &mut Verdict) {
     for (from, to) in slow {
         let (sender, receiver) = (&cluster.hosts[from], &cluster.hosts[to]);
         let (source, target) = (sender.title(), receiver.title());
-        let rate = format!("at {:.0}% of the median host's rate", percent(&[(from, to)]));
+        let rate = pace(&[(from, to)]);
         match end_with_queue(cluster, &bulk, (from, to)) {
             Some(end) if end == from => {
                 let reason =
@@ -84,7 +87,7 @@ fn bulk_links(cluster: &Cluster) -> BTreeMap<Ends, Load> {
         busiest[to] = link.load.bytes.max(busiest[to]);
     }
     let is_bulk = |&((_, to), load): &(Ends, Load)| {
-        !cluster.hosts[to].lacks_rates && load.network > 0.0 && load.bytes > BULK_SHARE * busiest[to]
+        !cluster.hosts[to].lacks_rates && load.bytes > BULK_SHARE * busiest[to]
     };
     cluster.links.iter().map(|(&ends, link)| (ends, link.load)).filter(is_bulk).collect()
 }

@@ -1,7 +1,7 @@
 //! Names the host that holds a job up, or says that the counters cannot tell.
 //!
 //! In a collective everyone waits for a neighbour, so a long wait points at nobody. The cause is the
-//! host that has stopped, the one that waits least, or the one whose bytes move slowly. Someone will
+//! host that has stopped, the one whose bytes move slowly, or the one that waits least. Someone will
 //! drain a host that is named, so every rule here would rather name none.
 //!
 //! The alerts in the chart's `rules.yaml` follow the same rules, with the same thresholds.
@@ -56,7 +56,7 @@ impl Verdict {
     /// Each cause brings the signs of those after it, so only the first that is found counts.
     pub fn on(cluster: &Cluster) -> Self {
         let mut verdict = Self::default();
-        for judge in [frozen, waits::stall, waits::lateness, links::slow] {
+        for judge in [frozen, waits::stall, links::slow, waits::lateness] {
             if verdict.is_empty() {
                 judge(cluster, &mut verdict);
             }

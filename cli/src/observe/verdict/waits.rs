@@ -8,10 +8,8 @@ use crate::observe::hosts::{Cluster, Host};
 
 /// Longer than any pause between the collectives of one step.
 const STALLED_AFTER_S: u64 = 2;
-/// A host is late if it waits less than the median does, by this share of the median's whole wait.
+/// A host is late if its receives wait less than the median host's do, by this share.
 const LATE_SHARE: f64 = 0.25;
-/// Another host is as likely the cause if it waits longer by under this share of that margin.
-const EVEN_SHARE: f64 = 0.5;
 
 /// One comm may wait long for good reasons, so this is for a job in which half of the hosts stand still.
 pub fn stall(cluster: &Cluster, verdict: &mut Verdict) {
@@ -42,39 +40,39 @@ pub fn stall(cluster: &Cluster, verdict: &mut Verdict) {
     }
 }
 
+/// NCCL posts its receives when a collective starts, so their wait is the time spent in collectives.
 pub fn lateness(cluster: &Cluster, verdict: &mut Verdict) {
-    let hosts: Vec<_> =
-        cluster.observed().filter(|host| !host.lacks_rates && host.inbound.bytes > 0.0).collect();
-    let usual = |measure: fn(&Host) -> f64| median(hosts.iter().map(|host| measure(host)));
-    let wait = |host: &Host| host.load().wait();
-    let share = |host: &Host| host.load().wait() / host.load().comms;
-    let (usual_wait, usual_share, usual_late) = (usual(wait), usual(share), usual(|host| host.inbound.late));
+    let mut awaited = vec![0.0; cluster.hosts.len()];
+    cluster.links.iter().for_each(|(&(from, _), link)| awaited[from] += link.load.late);
+    let is_measured = |(host, _): &(&Host, f64)| !host.lacks_rates && host.inbound.bytes > 0.0;
+    let hosts: Vec<_> = cluster.hosts.iter().zip(awaited).filter(is_measured).collect();
+    let usual = |measure: fn(&Host) -> f64| median(hosts.iter().map(|(host, _)| measure(host)));
+    let share = |host: &Host| host.inbound.wait() / host.inbound.comms;
+    let (usual_wait, usual_share) = (usual(|host| host.inbound.wait()), usual(share));
+    let usual_total = usual(|host| host.load().wait());
     let margin = LEAST_WAIT.max(LATE_SHARE * usual_wait);
-    let is_late = |host: &Host| {
-        wait(host) + margin < usual_wait
+    let is_late = |&&(host, awaited): &&(&Host, f64)| {
+        let spared = usual_wait - host.inbound.wait();
+        spared > margin
             // A tree's leaf waits less in all, since it has fewer comms.
             && share(host) < (1.0 - LATE_SHARE) * usual_share
-            // What a late host is sent has long been waiting for it.
-            && host.inbound.late + margin < usual_late
-            // The receiver of a slow link waits for no peer either, but for the network.
-            && host.inbound.network < usual(|host| host.inbound.network) + margin
+            // A host that is backed up posts few receives too, but waits that much longer for its sends...
+            && usual_total - host.load().wait() > margin.max(spared / 2.0)
+            // ...and the next host does not wait for it.
+            && awaited > margin / 2.0
     };
-    let Some(least) =
-        hosts.iter().copied().min_by(|a, b| wait(a).total_cmp(&wait(b))).filter(|it| is_late(it))
-    else {
-        return;
-    };
-    let even: Vec<_> =
-        hosts.iter().copied().filter(|it| wait(it) < wait(least) + EVEN_SHARE * margin).collect();
-    let percent = 100.0 * wait(least) / usual_wait;
-    if let [host] = even[..] {
+    let late: Vec<_> = hosts.iter().filter(is_late).map(|&(host, _)| host).collect();
+    if let [host] = late[..] {
+        let percent = 100.0 * host.inbound.wait() / usual_wait;
         let reason =
             format!("{} is late to post: it waits {percent:.0}% as long as the median host", host.title());
         verdict.blame(Cause::Late, host, reason);
-    } else {
-        let titles = Vec::from_iter(even.iter().map(|it| it.title())).join(" and ");
-        let reason =
-            format!("which host is late: {titles} wait about {percent:.0}% as long as the median host");
-        verdict.doubt(Cause::Late, &even, reason);
+    } else if !late.is_empty() {
+        let titles = Vec::from_iter(late.iter().map(|it| it.title())).join(" and ");
+        verdict.doubt(
+            Cause::Late,
+            &late,
+            format!("which host is late: {titles} wait far less than the median host"),
+        );
     }
 }

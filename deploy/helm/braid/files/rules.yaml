@@ -15,43 +15,12 @@ groups:
           and on (job_id) job:braid_stalled
           unless on (job_id) braid_counters_age_seconds > 30
 
-      - record: host:braid_wait:rate5m
-        expr: >
-          sum by (job_id, host)
-          (rate(braid_peer_network_wait_seconds_total[5m]) + rate(braid_peer_late_wait_seconds_total[5m]))
-          and sum by (job_id, host) (rate(braid_peer_bytes_total{direction="receive", job_id!=""}[5m])) > 0
-      - record: host:braid_wait_share:rate5m
-        expr: host:braid_wait:rate5m / (sum by (job_id, host) (braid_peer_comms) > 0)
-      - record: host:braid_receive_late_wait:rate5m
-        expr: sum by (job_id, host) (rate(braid_peer_late_wait_seconds_total{direction="receive"}[5m]))
-      - record: host:braid_receive_network_wait:rate5m
-        expr: sum by (job_id, host) (rate(braid_peer_network_wait_seconds_total{direction="receive"}[5m]))
-      - record: job:braid_late_margin:rate5m
-        expr: clamp_min(0.25 * quantile by (job_id) (0.5, host:braid_wait:rate5m), 0.25)
-      # Everyone waits for a neighbour, so the host that waits least by a margin is the cause.
-      - record: host:braid_waits_least:rate5m
-        expr: >
-          host:braid_wait:rate5m < on (job_id) group_left ()
-            min by (job_id) (host:braid_wait:rate5m) + 0.5 * job:braid_late_margin:rate5m
-      - record: host:braid_late:rate5m
-        expr: >
-          host:braid_waits_least:rate5m < on (job_id) group_left ()
-            quantile by (job_id) (0.5, host:braid_wait:rate5m) - job:braid_late_margin:rate5m
-          and host:braid_wait_share:rate5m < on (job_id) group_left ()
-            0.75 * quantile by (job_id) (0.5, host:braid_wait_share:rate5m)
-          and host:braid_receive_late_wait:rate5m < on (job_id) group_left ()
-            quantile by (job_id) (0.5, host:braid_receive_late_wait:rate5m) - job:braid_late_margin:rate5m
-          and host:braid_receive_network_wait:rate5m < on (job_id) group_left ()
-            quantile by (job_id) (0.5, host:braid_receive_network_wait:rate5m) + job:braid_late_margin:rate5m
-          and on (job_id) count by (job_id) (host:braid_waits_least:rate5m) == 1
-          unless on (job_id) job:braid_held_up
-
       # A link with under a tenth of the bytes of its receiver's busiest has only small messages.
       - record: link:braid_bytes:rate5m
         expr: sum by (job_id, host, peer) (rate(braid_peer_bytes_total{direction="receive", job_id!="", peer!="(others)"}[5m]))
       - record: link:braid_network_wait:rate5m
         expr: >
-          sum by (job_id, host, peer) (rate(braid_peer_network_wait_seconds_total{direction="receive"}[5m])) > 0
+          sum by (job_id, host, peer) (rate(braid_peer_network_wait_seconds_total{direction="receive"}[5m]))
           and link:braid_bytes:rate5m > on (job_id, host) group_left () 0.1 * max by (job_id, host) (link:braid_bytes:rate5m)
       - record: link:braid_wire_bytes:rate5m
         expr: >
@@ -86,7 +55,7 @@ groups:
             < on (job_id) group_left () 0.65 * quantile by (job_id) (0.5, receiver:braid_rate:rate5m)
           and (link:braid_network_wait:rate5m and on (job_id, host) receiver:braid_slow:rate5m
             or link:braid_network_wait:rate5m and on (job_id, peer) sender:braid_slow:rate5m)
-          unless on (job_id) (job:braid_held_up or host:braid_late:rate5m)
+          unless on (job_id) job:braid_held_up
       # A host with more slow links than any other is their cause.
       - record: host:braid_slow_links:rate5m
         expr: >
@@ -123,9 +92,41 @@ groups:
         expr: >
           link:braid_round_trip_before:avg5m > 3 * link:braid_round_trip_after:avg5m > 0.4 * link:braid_round_trip:avg5m
 
+      # Everyone waits for a neighbour, so the late host is the one whose receives wait least. One that is
+      # only backed up waits that much longer for its sends, and nobody waits for it.
+      - record: host:braid_wait:rate5m
+        expr: >
+          sum by (job_id, host)
+          (rate(braid_peer_network_wait_seconds_total[5m]) + rate(braid_peer_late_wait_seconds_total[5m]))
+          and on (job_id, host) link:braid_bytes:rate5m > 0
+      - record: host:braid_receive_wait:rate5m
+        expr: >
+          sum by (job_id, host) (rate(braid_peer_network_wait_seconds_total{direction="receive"}[5m])
+            + rate(braid_peer_late_wait_seconds_total[5m]))
+          and host:braid_wait:rate5m
+      - record: host:braid_receive_wait_share:rate5m
+        expr: host:braid_receive_wait:rate5m / (sum by (job_id, host) (braid_peer_comms{direction="receive"}) > 0)
+      - record: job:braid_late_margin:rate5m
+        expr: clamp_min(0.25 * quantile by (job_id) (0.5, host:braid_receive_wait:rate5m), 0.25)
+      - record: host:braid_spared_wait:rate5m
+        expr: >
+          quantile by (job_id) (0.5, host:braid_receive_wait:rate5m) - on (job_id) group_right () host:braid_receive_wait:rate5m
+          > on (job_id) group_left () job:braid_late_margin:rate5m
+      - record: host:braid_late:rate5m
+        expr: >
+          (quantile by (job_id) (0.5, host:braid_wait:rate5m) - on (job_id) group_right () host:braid_wait:rate5m)
+            > host:braid_spared_wait:rate5m / 2 > on (job_id) group_left () job:braid_late_margin:rate5m
+          and host:braid_receive_wait_share:rate5m < on (job_id) group_left ()
+            0.75 * quantile by (job_id) (0.5, host:braid_receive_wait_share:rate5m)
+          and on (job_id, host) label_replace(sum by (job_id, peer) (link:braid_late_wait:rate5m), "host", "$1", "peer", "(.*)")
+            > on (job_id) group_left () job:braid_late_margin:rate5m / 2
+          unless on (job_id) (job:braid_held_up or link:braid_slow:rate5m)
+
       - record: host:braid_suspect
         expr: >
-          label_replace(count by (job_id, host) (host:braid_late:rate5m or host:braid_idle_in_stall), "cause", "late", "", "")
+          label_replace(count by (job_id, host) (host:braid_idle_in_stall
+            or host:braid_late:rate5m and on (job_id) count by (job_id) (host:braid_late:rate5m) == 1
+          ), "cause", "late", "", "")
           or label_replace(count by (job_id, host) (
             host:braid_most_slow_links:rate5m unless on (job_id) link:braid_slow_alone:rate5m
             or link:braid_queue_at_receiver:avg5m
