@@ -90,7 +90,8 @@ fn variables_that_miss_their_mark_are_named() {
     for (line, meant) in [(":1)", "IO"), (":2)", "STATS"), (":3)", "CPUS")] {
         assert_finds(&outcome, "FAULT", &[line, &format!("does not set NCCL_BRAID_{meant}")]);
     }
-    assert_finds(&outcome, "FAULT", &["NCCL reads NCCL_NET", "remove the quotes"]);
+    assert_finds(&outcome, "warning", &["NCCL reads NCCL_NET", "remove the quotes"]);
+    assert_finds(&outcome, "FAULT", &["NCCL will fail", "the name of no transport"]);
     assert_finds(&outcome, "FAULT", &["NCCL_BRAID_MAX_FLOWS=65??[2J", "accepts 1 to 64"]);
     assert_finds(&outcome, "warning", &["NCCL_BRAID_COLOUR"]);
     assert!(outcome.out.contains("\n8 fault(s)"), "{}", outcome.out);
@@ -109,7 +110,7 @@ fn it_tells_what_nccl_would_load_here() {
     let by_path = [("NCCL_NET_PLUGIN", "./libnccl-net-braid.so")];
     assert_finds(&check_in(&home, &by_path).passed(), "ok", &["NCCL 2.21 or later, except 2.27.3, will use"]);
     let outranked = [by_suffix[0], ("NCCL_NET", "Socket")];
-    assert_finds(&check_in(&home, &outranked), "FAULT", &["NCCL_NET=\"Socket\"", "another transport"]);
+    assert_finds(&check_in(&home, &outranked), "FAULT", &["NCCL_NET=Socket", "another transport"]);
 
     compile(&home, "libnccl-net.so", r#"const char *ncclNetPlugin_v6[32] = {"Other"};"#);
     assert_finds(&check_in(&home, &[]).passed(), "note", &["it will use \"Other\""]);
@@ -148,6 +149,61 @@ fn the_transfer_uses_the_settings_in_nccl_s_files() {
     let setting = format!("NCCL_BRAID_PORT_RANGE={}", taken.local_addr().unwrap().port());
     fs::write(home.path().join(".nccl.conf"), &setting).unwrap();
     assert_finds(&check_in(&home, &[]), "FAULT", &["the transfer failed", "cannot listen", &setting]);
+}
+
+#[test]
+fn a_record_folder_is_tried_and_left_as_it_was() {
+    let home = TempDir::new().unwrap();
+    let check = |folder| check_in(&home, &[("NCCL_BRAID_RECORD_DIR", folder)]);
+    assert_finds(&check("~/a/b").passed(), "ok", &[&format!("can be kept in {}/a/b", home.path().display())]);
+    assert_finds(
+        &check("/dev/null/a"),
+        "FAULT",
+        &["no record can be kept in /dev/null/a", "not a directory"],
+    );
+    assert_finds(&check("$HOME/a"), "FAULT", &["NCCL_BRAID_RECORD_DIR=$HOME/a", "not valid"]);
+    assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
+}
+
+/// Checks in a network namespace of its own, once `script` has run there.
+fn check_after(script: &str) -> Outcome {
+    let mut isolated = command("unshare", "--net --mount sh -c");
+    isolated.args([&format!(r#"{script} && exec "$@""#), "sh", BRAID]);
+    prepare(&mut isolated, &TempDir::new().unwrap(), &plugin_library(), &[("NCCL_SOCKET_IFNAME", "")])
+}
+
+#[test]
+fn what_the_check_cannot_see_is_not_the_job_s_fault() {
+    let Some(()) = common::namespaces() else { return };
+    let outcome = check_after("ip link set lo up && mount -t tmpfs none /proc").passed();
+    assert_finds(&outcome, "skipped", &["kernel's settings", "mount -t proc"]);
+    assert_finds(&outcome, "ok", &["every byte right"]);
+
+    // Its /sys is still that of this machine, whose first interface may have the same name and index.
+    let cable = "ip link add eth0 type veth peer name eth1 && ip address add 192.0.2.1/24 dev eth0 && \
+                 ip link set eth0 up && ip link set eth1 up && \
+                 until ip link show eth0 | grep -q 'state UP'; do sleep 0.1; done";
+    let outcome = check_after(cable).passed();
+    assert_finds(&outcome, "skipped", &["/sys does not show", "mount sysfs"]);
+    assert_finds(&outcome, "skipped", &["lo, which is down"]);
+    assert!(!outcome.out.contains("Mbit/s"), "{}", outcome.out);
+}
+
+#[test]
+fn a_limit_on_threads_is_named_as_that() {
+    let Some(()) = common::namespaces() else { return };
+    // Root has no such limit, and this user has no other process.
+    let user = 100_000 + std::process::id();
+    for limit in [1, 3] {
+        let flags = format!(
+            "--nproc={limit} setpriv --reuid {user} --inh-caps +dac_override --ambient-caps +dac_override"
+        );
+        let outcome =
+            prepare(command("prlimit", &flags).arg(BRAID), &TempDir::new().unwrap(), &plugin_library(), &[]);
+        assert_finds(&outcome, "skipped", &["no threads left", "ulimit -u"]);
+        assert_finds(&outcome, "FAULT", &[&format!("only {} more thread(s)", limit - 1), "ulimit -u"]);
+        assert!(outcome.out.contains("\n1 fault(s)"), "{}", outcome.out);
+    }
 }
 
 #[test]

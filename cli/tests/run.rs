@@ -163,6 +163,27 @@ fn the_off_switch_is_read_from_nccl_s_files() {
 }
 
 #[test]
+fn the_off_switch_overrides_a_demand_that_it_cannot_remove() {
+    let (installation, off) = (Installation::packaged(), ("NCCL_BRAID_ENABLE", "0"));
+    let demand = ("NCCL_NET", "Braid");
+    assert_eq!(run(installation.braid("env --plain").envs([off, demand])).passed().out, "NCCL_NET=Socket\n");
+    fs::write(installation.path(".nccl.conf"), "NCCL_NET=Braid\n").unwrap();
+    for (given, net) in
+        [(&[off][..], "Socket"), (&[off, demand], "Socket"), (&[off, ("NCCL_NET", "IB")], "IB")]
+    {
+        assert_eq!(installation.variables("", given)[0], net);
+    }
+}
+
+#[test]
+fn an_invalid_setting_is_reported_and_the_job_runs() {
+    let installation = Installation::packaged();
+    let complaint = |value| run(installation.braid("run true").env("NCCL_BRAID_TIMEOUT", value)).passed().err;
+    assert!(complaint("5 parsecs").contains(r#"NCCL_BRAID_TIMEOUT="5 parsecs" is not valid"#));
+    assert_eq!(complaint("5m"), "");
+}
+
+#[test]
 fn a_missing_library_is_explained_and_nothing_runs() {
     let installation = Installation::new("bin/braid", None);
     assert_eq!(run(&mut installation.braid("run echo ran")).failed_with("install the wheel").out, "");

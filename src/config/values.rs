@@ -1,7 +1,7 @@
 //! Parsers for the kinds of value that settings take.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// The size of the C library's CPU sets.
@@ -20,11 +20,16 @@ pub(super) fn switch(text: &str) -> Option<bool> {
     on.or_else(|| choice(text, &["0", "off", "false", "no"].map(|word| (word, false))))
 }
 
-/// `Some(None)` for off. A word for on names no folder.
+/// `Some(None)` for off. A word for on names no folder. No shell has seen a value in nccl.conf or in a
+/// pod's spec, so `~/` is expanded here, and another user's home or a variable is refused.
 pub(super) fn folder(text: &str) -> Option<Option<PathBuf>> {
     match switch(text) {
         Some(on) => (!on).then_some(None),
-        None => (!text.contains(char::is_control)).then(|| Some(text.into())),
+        None if text.contains(char::is_control) => None,
+        None => match Path::new(text).strip_prefix("~") {
+            Ok(rest) => Some(Some(std::env::home_dir()?.join(rest))),
+            Err(_) => (!text.starts_with(['~', '$'])).then(|| Some(text.into())),
+        },
     }
 }
 
@@ -131,6 +136,12 @@ pub fn cpu_list(text: &str) -> Option<Vec<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_folder_is_never_named_for_what_a_shell_would_expand() {
+        assert_eq!(folder("~/records"), Some(std::env::home_dir().map(|home| home.join("records"))));
+        assert_eq!(["~other/records", "$HOME/records", "${HOME}"].map(folder), [None, None, None]);
+    }
 
     #[test]
     fn times_and_rates_are_read_with_their_units() {

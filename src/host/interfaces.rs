@@ -122,11 +122,6 @@ impl Choice {
         tiers.into_iter().chain(LAST_RESORTS.map(named)).find(|tier| !tier.is_empty()).unwrap_or_default()
     }
 
-    /// The address that NCCL's own bootstrap takes, whichever transport carries the data.
-    pub fn bootstrap(&self, all: &[Interface]) -> Option<Interface> {
-        if self.comm_id.is_some() { self.near_root(all) } else { self.allowed(all) }.into_iter().next()
-    }
-
     pub fn allows_family(&self, address: IpAddr) -> bool {
         let wants =
             |family: &str| self.family.as_ref().is_some_and(|given| given.eq_ignore_ascii_case(family));

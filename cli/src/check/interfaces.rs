@@ -7,6 +7,7 @@ use nccl_net_braid::host::interfaces::{self, Choice, Interface};
 use nccl_net_braid::host::nic::{self, Nic};
 
 use super::Finding;
+use super::bootstrap::{self, Candidate};
 use super::remedy;
 use crate::launch::variables::Variables;
 
@@ -26,12 +27,21 @@ pub fn examine(variables: &Variables) -> Vec<Finding> {
             return vec![Finding::fault(why, format!("set {IFNAME} to a running interface, or unset it"))];
         }
     };
-    let mut findings: Vec<_> = chosen.iter().map(describe).collect();
-    findings.push(bootstrap(&choice, &all, &chosen));
+    let has_sysfs = sysfs_is_ours();
+    let bare = |it: &Interface| Finding::ok(format!("{} {}", it.name, it.address));
+    let mut findings: Vec<_> = chosen.iter().map(if has_sysfs { describe } else { bare }).collect();
+    findings.push(bootstrap(variables, &all, &chosen, has_sysfs));
     findings.extend(passed_over(&choice, &all, &chosen));
-    findings.extend(chosen.iter().filter_map(|it| bridge(it, &chosen)));
     findings.extend(chosen.iter().filter_map(|it| shared_subnet(it, &all)));
-    findings.extend(unequal_mtus(&chosen));
+    if has_sysfs {
+        findings.extend(chosen.iter().filter_map(|it| bridge(it, &chosen)));
+        findings.extend(unequal_mtus(&chosen));
+    } else {
+        findings.push(Finding::skipped(
+            "the check cannot see speeds, MTUs and bridges, since /sys does not show this network namespace",
+            "mount sysfs in it, as `ip netns exec` and container runtimes do",
+        ));
+    }
     if chosen.iter().all(|interface| interface.address.is_loopback()) {
         findings.push(Finding::note("no other host can reach loopback"));
     }
@@ -52,6 +62,23 @@ pub fn examine(variables: &Variables) -> Vec<Finding> {
     findings
 }
 
+/// sysfs shows the network namespace in which it was mounted. Two namespaces may well have an
+/// interface of one name and index, but not of one hardware address too.
+fn sysfs_is_ours() -> bool {
+    let is_shown = |entry: nix::ifaddrs::InterfaceAddress| {
+        let Some(link) = entry.address.as_ref().and_then(|address| address.as_link_addr()) else {
+            return true;
+        };
+        let read = |file| {
+            read_to_string(format!("/sys/class/net/{}/{file}", entry.interface_name)).unwrap_or_default()
+        };
+        let is_ethernet = link.hatype() == libc::ARPHRD_ETHER;
+        read("ifindex").trim().parse() == Ok(link.ifindex())
+            && (!is_ethernet || read("address").trim() == link.to_string())
+    };
+    nix::ifaddrs::getifaddrs().into_iter().flatten().all(is_shown)
+}
+
 fn describe(interface: &Interface) -> Finding {
     let speed = read_to_string(format!("/sys/class/net/{}/speed", interface.device())).unwrap_or_default();
     let (nic, mtu) = (Nic::of(interface), nic::mtu(interface));
@@ -70,7 +97,8 @@ fn describe(interface: &Interface) -> Finding {
 
 /// Names the chosen interfaces that are likely to lead to other hosts.
 fn name_the_network(chosen: &[Interface]) -> String {
-    let likely = chosen.iter().filter(|it| !nic::is_usb(it) && !is_host_bridge(it));
+    let likely =
+        chosen.iter().filter(|it| !it.address.is_loopback() && !nic::is_usb(it) && !is_host_bridge(it));
     match likely.map(|it| it.name.as_str()).collect::<Vec<_>>().join(",") {
         names if names.is_empty() => {
             format!(
@@ -81,23 +109,33 @@ fn name_the_network(chosen: &[Interface]) -> String {
     }
 }
 
-/// Ranks find each other through NCCL's own sockets before any plugin carries a byte.
-fn bootstrap(choice: &Choice, all: &[Interface], chosen: &[Interface]) -> Finding {
-    let Some(taken) = choice.bootstrap(all) else {
-        return Finding::fault(
-            "NCCL's bootstrap will fail: no interface is in the subnet of NCCL_COMM_ID",
-            "give NCCL_COMM_ID an address of rank 0 in a subnet that this host is in, or unset it",
-        );
+fn bootstrap(variables: &Variables, all: &[Interface], chosen: &[Interface], has_sysfs: bool) -> Finding {
+    let Candidate { interface: taken, is_running } = match bootstrap::choose(variables) {
+        Ok(candidate) => candidate,
+        Err((reason, remedy)) => {
+            return Finding::fault(format!("NCCL's bootstrap will fail: {reason}"), remedy);
+        }
     };
     let text = format!("NCCL's bootstrap will take {} {}", taken.name, taken.address);
     let is_chosen = chosen.iter().any(|it| it.index == taken.index);
     let remedy = name_the_network(chosen);
-    if nic::is_usb(&taken) && (taken.is_link_local() || chosen.len() > 1) {
+    // Whoever names loopback, or a root on it, means to stay on one host.
+    let exclusion = variables
+        .as_set(IFNAME)
+        .filter(|it| it.raw.starts_with('^') && variables.as_set("NCCL_COMM_ID").is_none());
+    let is_stray_loopback = taken.address.is_loopback() && all.iter().any(|it| !it.address.is_loopback());
+    if let Some(list) = exclusion.filter(|_| is_stray_loopback) {
+        let text =
+            format!("{text}, which {} does not exclude, so a job on several hosts will hang", list.as_read());
+        Finding::fault(text, format!("add lo to that list, or {remedy}"))
+    } else if !is_running {
+        Finding::fault(format!("{text}, which is down or has no cable, so the job will hang"), remedy)
+    } else if nic::is_usb(&taken) && (taken.is_link_local() || chosen.len() > 1) {
         Finding::fault(
             format!("{text}, which looks like a management controller's link, so the job will hang"),
             remedy,
         )
-    } else if is_host_bridge(&taken) {
+    } else if has_sysfs && is_host_bridge(&taken) {
         Finding::warning(format!("{text}, a bridge that other hosts may not reach"), remedy)
     } else if taken.is_link_local() && !is_chosen {
         Finding::warning(
@@ -178,7 +216,7 @@ fn shared_subnet(interface: &Interface, all: &[Interface]) -> Option<Finding> {
     };
     let settings = [("arp_ignore", "1"), ("arp_announce", "2"), ("rp_filter", "2")];
     let settings = settings.map(|(name, value)| (format!("net.ipv4.conf.all.{name}"), value));
-    (!is_set("arp_ignore") && !is_set("arp_filter")).then(|| {
+    (Path::new("/proc/sys").exists() && !is_set("arp_ignore") && !is_set("arp_filter")).then(|| {
         Finding::warning(
             format!(
                 "{} shares a subnet with {}, and with default ARP settings one NIC may carry the traffic of both",

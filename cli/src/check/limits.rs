@@ -3,6 +3,9 @@
 use std::fs::read_to_string;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::sync::RwLock;
+use std::thread::Builder;
 
 use nccl_net_braid::config::{Io, Settings, ZeroCopy};
 use nccl_net_braid::host::{self, cpus};
@@ -16,6 +19,11 @@ use crate::size;
 
 /// Spare flows may take a quarter of the limit, and stop at 1024.
 const AMPLE_DESCRIPTORS: u64 = 4096;
+/// NCCL's two proxy threads and its bootstrap's, and Braid's background thread.
+const FEWEST_THREADS: usize = 4;
+/// Those, eight workers and the record's two, and as many again for the framework.
+const AMPLE_THREADS: usize = 28;
+const MOUNT_PROC: &str = "mount -t proc proc /proc";
 /// Pages in flight count against the user's locked memory: 100 Gbit/s for 5 ms.
 const AMPLE_LOCKED_BYTES: u64 = 64 << 20;
 const CAP_IPC_LOCK: u32 = 14;
@@ -75,7 +83,12 @@ const SYSCTLS: &[Sysctl] = &[
 
 pub fn examine(settings: &Settings) -> Vec<Finding> {
     let mut findings =
-        vec![driver(settings.io), zero_copy(settings.zero_copy), workers(settings), descriptors()];
+        vec![driver(settings.io), zero_copy(settings.zero_copy), workers(settings), threads(), descriptors()];
+    if !Path::new("/proc/sys").exists() {
+        findings
+            .push(Finding::skipped("the check cannot read the kernel's settings without /proc", MOUNT_PROC));
+        return findings;
+    }
     findings.extend(SYSCTLS.iter().map(|sysctl| {
         match read_to_string(format!("/proc/sys/{}", sysctl.name.replace('.', "/"))) {
             Ok(text) => sysctl.judge(&text),
@@ -83,6 +96,33 @@ pub fn examine(settings: &Settings) -> Vec<Finding> {
         }
     }));
     findings
+}
+
+/// How many threads can run at once, up to [`AMPLE_THREADS`]. A user's and a cgroup's limits both count.
+pub fn spare_threads() -> usize {
+    let gate = RwLock::new(());
+    std::thread::scope(|scope| {
+        let _shut = gate.write();
+        let start = |_| Builder::new().spawn_scoped(scope, || drop(gate.read())).ok();
+        (0..AMPLE_THREADS).map_while(start).count()
+    })
+}
+
+pub fn more_threads() -> String {
+    let limit =
+        remedy::limit("-u 65536", "nproc=65536 and --pids-limit -1", "raise the kubelet's podPidsLimit");
+    format!("allow more threads: {limit}")
+}
+
+fn threads() -> Finding {
+    let text = |count| format!("only {count} more thread(s) may start");
+    match spare_threads() {
+        count @ ..FEWEST_THREADS => {
+            Finding::fault(format!("{}, and NCCL needs more", text(count)), more_threads())
+        }
+        count @ ..AMPLE_THREADS => Finding::warning(text(count), more_threads()),
+        _ => Finding::ok("threads can be started"),
+    }
 }
 
 impl Sysctl {
@@ -122,8 +162,15 @@ fn zero_copy(mode: ZeroCopy) -> Finding {
         );
     }
     let locked = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(u64::MAX, |(soft, _)| soft);
-    if locked >= AMPLE_LOCKED_BYTES || may_lock_any_memory() {
-        return Finding::ok("zero-copy sends are available");
+    match if locked >= AMPLE_LOCKED_BYTES { Some(true) } else { may_lock_any_memory() } {
+        Some(true) => return Finding::ok("zero-copy sends are available"),
+        None => {
+            return Finding::skipped(
+                "the check cannot tell without /proc how much memory may be locked",
+                MOUNT_PROC,
+            );
+        }
+        Some(false) => {}
     }
     Finding::warning(
         format!(
@@ -154,11 +201,11 @@ fn try_zero_copy() -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-fn may_lock_any_memory() -> bool {
+fn may_lock_any_memory() -> Option<bool> {
     let status = read_to_string("/proc/self/status").unwrap_or_default();
     let mask =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & 1 << CAP_IPC_LOCK != 0)
+    mask.map(|mask| mask & 1 << CAP_IPC_LOCK != 0)
 }
 
 fn workers(settings: &Settings) -> Finding {

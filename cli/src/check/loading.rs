@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use super::Finding;
 use super::probe::{self, Identity};
-use crate::launch::variables::Variables;
+use crate::launch::variables::{Variable, Variables};
 use crate::launch::{NET, NET_PLUGIN, TRANSPORT, library};
 
 const DEFAULT_NAME: &str = "libnccl-net.so";
+/// NCCL's own transports.
+const BUILT_IN: [&str; 2] = ["IB", "Socket"];
 const AMD_GPU_DRIVER: &str = "/dev/kfd";
 const USE_RUN: &str = "start the job with `braid run -- COMMAND`, or after `eval \"$(braid env)\"`";
 
@@ -15,7 +17,8 @@ const USE_RUN: &str = "start the job with `braid run -- COMMAND`, or after `eval
 pub fn examine(given: Option<&Path>, variables: &Variables) -> (Option<PathBuf>, Vec<Finding>) {
     let mut findings = Vec::new();
     let mut failures = Vec::new();
-    let found: Vec<_> = names(variables).iter().filter_map(|names| resolve(names, &mut failures)).collect();
+    let names = variables.rules.plugin_names(variables.as_set(NET_PLUGIN).map(|it| &*it.raw));
+    let found: Vec<_> = names.iter().filter_map(|names| resolve(names, &mut failures)).collect();
     let ambient = found.iter().find(|plugin| plugin.transport == TRANSPORT);
 
     let mut installed = None;
@@ -70,19 +73,6 @@ fn for_rccl(path: &Path) -> Finding {
     }
 }
 
-/// For each plugin that NCCL looks for, the names that it gives the loader in turn.
-fn names(variables: &Variables) -> Vec<Vec<String>> {
-    let Some(list) = variables.get(NET_PLUGIN) else { return vec![vec![DEFAULT_NAME.into()]] };
-    let entries =
-        list.raw.split(',').filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case("none"));
-    let spellings =
-        |entry: &str| match entry.contains('/') || entry.starts_with("lib") && entry.ends_with(".so") {
-            true => vec![entry.into()],
-            false => vec![entry.into(), format!("libnccl-net-{entry}.so")],
-        };
-    entries.map(spellings).collect()
-}
-
 fn resolve(names: &[String], failures: &mut Vec<String>) -> Option<Identity> {
     let mut last = None;
     for name in names {
@@ -96,43 +86,53 @@ fn resolve(names: &[String], failures: &mut Vec<String>) -> Option<Identity> {
 }
 
 fn verdict(variables: &Variables, found: &[Identity], failures: &[String]) -> Finding {
-    if let Some(switch) = variables.off_switch() {
-        return match variables.get(NET).filter(|_| variables.demands_braid()) {
-            Some(net) => Finding::fault(
-                format!("NCCL will fail: {net} demands Braid, but {switch} switches it off"),
-                "unset one of them",
-            ),
-            None => Finding::warning(
-                format!("Braid is switched off by {switch}"),
-                format!("unset {}", switch.name),
-            ),
-        };
-    }
-    let wanted = variables.get(NET);
-    let usable =
-        |plugin: &&Identity| wanted.is_none_or(|net| net.raw.eq_ignore_ascii_case(&plugin.transport));
+    let (wanted, list, switch) =
+        (variables.as_set(NET), variables.as_set(NET_PLUGIN), variables.off_switch());
+    let is_wanted = |transport: &str| wanted.is_none_or(|net| net.raw.eq_ignore_ascii_case(transport));
+    let is_usable =
+        |it: &&Identity| is_wanted(&it.transport) && (it.transport != TRANSPORT || switch.is_none());
+    let taken = found.iter().find(is_usable);
     let has_braid = found.iter().any(|plugin| plugin.transport == TRANSPORT);
-    let reason = match (found.iter().find(usable), wanted) {
+    let absence = match list {
+        Some(list) if failures.is_empty() => format!("{} does not name Braid", list.as_read()),
+        Some(list) => format!("for {}, {} leads to {}", variables.rules, list.as_read(), failures.join("; ")),
+        None => {
+            format!("{NET_PLUGIN} is not set, and {DEFAULT_NAME} is not Braid or not on the library path")
+        }
+    };
+    if let Some(net) = wanted.filter(|_| taken.is_none() && !BUILT_IN.into_iter().any(is_wanted)) {
+        let (reason, remedy) = match switch {
+            _ if !is_wanted(TRANSPORT) => (
+                "is the name of no transport here".into(),
+                format!(
+                    "write {NET}={TRANSPORT} with no quotes, blanks, comment or Windows line end, or remove it"
+                ),
+            ),
+            Some(switch) => (
+                format!("demands Braid, but {switch} switches it off"),
+                format!("unset one of them, or {USE_RUN}"),
+            ),
+            None => (format!("demands Braid, but {absence}"), USE_RUN.into()),
+        };
+        return Finding::fault(format!("NCCL will fail: {} {reason}", net.as_read()), remedy);
+    }
+    if let Some(switch) = switch {
+        return Finding::warning(
+            format!("Braid is switched off by {switch}"),
+            format!("unset {}", switch.name),
+        );
+    }
+    let reason = match (taken, wanted) {
         (Some(plugin), _) if plugin.transport == TRANSPORT => {
-            let by_path = variables.get(NET_PLUGIN).is_some_and(|name| name.raw.contains(['/', '.']));
-            let which = if by_path { "NCCL 2.21 or later, except 2.27.3," } else { "NCCL" };
+            let is_unsure = variables.rules.0.is_none() && list.is_some_and(|it| it.raw.contains(['/', '.']));
+            let which = if is_unsure { "NCCL 2.21 or later, except 2.27.3," } else { "NCCL" };
             return Finding::ok(format!("{which} will use {} in this environment", plugin.path.display()));
         }
         (Some(other), _) => format!("it will use {:?}, from {}", other.transport, other.path.display()),
-        (None, Some(net)) if has_braid => {
-            format!("{NET}={:?} ({}) names another transport", net.raw, net.source)
-        }
-        _ => match variables.get(NET_PLUGIN) {
-            Some(name) if failures.is_empty() => format!("{name} does not name it"),
-            Some(name) => format!("{name} leads to {}", failures.join("; ")),
-            None => {
-                format!("{NET_PLUGIN} is not set, and {DEFAULT_NAME} is not Braid or not on the library path")
-            }
-        },
+        (None, Some(net)) if has_braid => format!("{} names another transport", net.as_read()),
+        _ => absence,
     };
-    let names_braid =
-        variables.value(NET_PLUGIN).is_some_and(|name| name.to_lowercase().contains(library::SUFFIX));
-    if variables.demands_braid() || names_braid {
+    if list.is_some_and(Variable::names_braid) {
         Finding::fault(format!("NCCL will not use Braid in this environment: {reason}"), USE_RUN)
     } else {
         Finding::note(format!("NCCL will use Braid here only under `braid run`: {reason}"))

@@ -1,5 +1,6 @@
 //! `braid check`: whether a job started from here would run on Braid, and what would slow it.
 
+mod bootstrap;
 mod interfaces;
 mod limits;
 mod loading;
@@ -8,19 +9,21 @@ mod remedy;
 mod settings;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use nccl_net_braid::{VERSION, host};
 use serde_json::json;
 
-use crate::launch::Plugin;
+use crate::launch::Target;
+use crate::launch::rules::Rules;
 use crate::launch::variables::Variables;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    plugin: Plugin,
+    target: Target,
     /// Print the findings as one JSON object
     #[arg(long, short = 'J')]
     json: bool,
@@ -31,6 +34,8 @@ pub struct Args {
 enum Level {
     Ok,
     Note,
+    /// The check could not look, which says nothing of the job.
+    Skipped,
     /// The job would run, but may be slower than it could be.
     Warning,
     /// The job would fail, or not run as it was told to.
@@ -51,6 +56,10 @@ impl Finding {
 
     fn note(text: impl Into<String>) -> Self {
         Self { level: Level::Note, text: text.into(), remedy: None }
+    }
+
+    fn skipped(text: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { level: Level::Skipped, text: text.into(), remedy: Some(remedy.into()) }
     }
 
     fn warning(text: impl Into<String>, remedy: impl Into<String>) -> Self {
@@ -82,6 +91,7 @@ impl Report {
             let label = match level {
                 Level::Ok => "ok",
                 Level::Note => "note",
+                Level::Skipped => "skipped",
                 Level::Warning => "warning",
                 Level::Fault => "FAULT",
             };
@@ -94,13 +104,13 @@ impl Report {
     /// Prints the totals, and returns whether there was no fault.
     fn finish(&self) -> bool {
         let count = |level| self.findings.iter().filter(|(_, finding)| finding.level == level).count();
-        let (faults, warnings) = (count(Level::Fault), count(Level::Warning));
+        let [faults, warnings, skipped] = [Level::Fault, Level::Warning, Level::Skipped].map(count);
         self.say("");
-        self.say(&format!("{faults} fault(s), {warnings} warning(s)"));
+        self.say(&format!("{faults} fault(s), {warnings} warning(s), {skipped} skipped"));
         if self.as_json {
             let entry = |(section, Finding { level, text, remedy }): &(_, _)| json!({"section": section, "level": level, "text": text, "remedy": remedy});
             let (host, findings) = (host::name(), self.findings.iter().map(entry).collect::<Vec<_>>());
-            let report = json!({"version": VERSION, "host": host, "faults": faults, "warnings": warnings, "findings": findings});
+            let report = json!({"version": VERSION, "host": host, "faults": faults, "warnings": warnings, "skipped": skipped, "findings": findings});
             print(&report.to_string());
         }
         faults == 0
@@ -112,25 +122,45 @@ fn print(line: &str) {
     let _ = writeln!(std::io::stdout(), "{line}");
 }
 
+fn release(rules: Rules) -> Finding {
+    match rules.0 {
+        Some(_) => Finding::ok(format!("the rules of {rules} apply")),
+        None => Finding::note(format!(
+            "no libnccl is found here, so the rules of {rules} apply; --nccl names another"
+        )),
+    }
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
-    let variables = Variables::read();
+    let variables = Variables::read_by(Rules(args.target.releases().pop()));
     let loaded = variables.load();
     let mut report = Report { as_json: args.json, findings: Vec::new() };
     report.say(&format!("Braid {VERSION} on {}", host::name()));
 
-    let (library, findings) = loading::examine(args.plugin.path.as_deref(), &variables);
+    let (library, mut findings) = match probe::obstacle() {
+        Some(obstacle) => (None, vec![obstacle]),
+        None => loading::examine(args.target.plugin.as_deref(), &variables),
+    };
+    findings.insert(0, release(variables.rules));
     report.section("Plugin", findings);
     report.section("Interfaces", interfaces::examine(&variables));
     report.section("Settings", settings::examine(&variables, &loaded));
     report.section("Kernel and limits", limits::examine(&loaded.settings));
-    let transfer = match library.map(|library| probe::transfer(&library, &variables)) {
-        None => Finding::note("not tried, for want of a plugin"),
-        Some(Ok(summary)) => Finding::ok(summary),
-        Some(Err(error)) => Finding::fault(
-            format!("the transfer failed: {error:#}"),
-            "see that lo is up, that no firewall drops its packets, and that NCCL_BRAID_PORT_RANGE has a free port",
-        ),
-    };
-    report.section("Loopback transfer", vec![transfer]);
+    report.section("Loopback transfer", vec![transfer(library.as_deref(), &variables)]);
     Ok(if report.finish() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn transfer(library: Option<&Path>, variables: &Variables) -> Finding {
+    let Some(library) = library else { return Finding::note("not tried, since no plugin was loaded") };
+    if !host::interfaces::all().is_ok_and(|all| all.iter().any(|it| it.name == "lo" && it.address.is_ipv4()))
+    {
+        return Finding::skipped("the check sends over lo, which is down", "ip link set lo up");
+    }
+    match probe::transfer(library, variables) {
+        Ok(summary) => Finding::ok(summary),
+        Err(error) => Finding::fault(
+            format!("the transfer failed: {error:#}"),
+            "unless that names the cause, see that no firewall drops the packets of lo",
+        ),
+    }
 }

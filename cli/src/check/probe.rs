@@ -2,6 +2,7 @@
 //! foreign library can neither crash the check nor answer to the name of the next one.
 
 use std::ffi::{CStr, OsStr, OsString, c_char, c_void};
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +15,8 @@ use nccl_net_braid::config::{INHERITED, TABLE};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::{Finding, limits};
+use crate::launch::library::this_program;
 use crate::launch::variables::Variables;
 use crate::plugin::{Net, Source, Window};
 use crate::size;
@@ -22,6 +25,8 @@ use crate::size;
 const KNOWN_ABIS: std::ops::RangeInclusive<u32> = 4..=16;
 /// A step takes well under a second, and this much only if packets are being dropped.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// The plugin's background thread, and one to spare.
+const THREADS_A_STEP: usize = 2;
 /// NCCL's own ring of buffers, and messages that take the empty, eager and striped paths.
 const WINDOW: Window = Window { slots: 8, slot_bytes: 1 << 20 };
 const SIZES: [usize; 5] = [0, 8, 4099, 128 << 10, WINDOW.slot_bytes];
@@ -31,7 +36,8 @@ const MESSAGES: usize = 32 * SIZES.len();
 pub struct Args {
     #[arg(long)]
     transfer: bool,
-    library: OsString,
+    /// With none, it only tries whether a step has room to run.
+    library: Option<OsString>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,27 +49,46 @@ pub struct Identity {
     pub newest_abi: u32,
 }
 
+/// Why no step can run here, which must not be mistaken for a fault of the library.
+pub(super) fn obstacle() -> Option<Finding> {
+    let is_limit = |error: &anyhow::Error| {
+        error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == ErrorKind::WouldBlock)
+    };
+    match ask(&mut step()) {
+        Ok(THREADS_A_STEP..) => None,
+        Err(error) if !is_limit(&error) => Some(Finding::skipped(
+            format!("the check cannot try the plugin: {error:#}"),
+            "run it where it may start itself again",
+        )),
+        _ => Some(Finding::skipped(
+            "the check has no threads left to try the plugin with",
+            limits::more_threads(),
+        )),
+    }
+}
+
 /// What the loader gives NCCL for this name or path.
 pub fn identify(name: &OsStr) -> Result<Identity> {
-    ask(step()?.arg("--").arg(name))
+    ask(step().arg("--").arg(name))
 }
 
 /// Sends checked messages through the library, with the job's settings but on loopback.
 pub fn transfer(library: &Path, variables: &Variables) -> Result<String> {
     let names = TABLE.iter().map(|setting| setting.name).chain(INHERITED.iter().map(|it| it.name));
-    ask(step()?
+    ask(step()
         .args(["--transfer", "--"])
         .arg(library)
         .envs(names.filter_map(|name| Some((name, variables.value(name)?))))
         .envs([("NCCL_BRAID_ENABLE", "1"), ("NCCL_SOCKET_IFNAME", "=lo"), ("NCCL_IB_DISABLE", "1")])
+        .env("NCCL_BRAID_RECORD_DIR", "off")
         .env_remove("NCCL_SOCKET_FAMILY")
         .env_remove("NCCL_DEBUG"))
 }
 
-fn step() -> Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
+fn step() -> Command {
+    let mut command = Command::new(this_program());
     command.arg("probe");
-    Ok(command)
+    command
 }
 
 fn ask<T: DeserializeOwned>(command: &mut Command) -> Result<T> {
@@ -89,7 +114,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(ExitCode::SUCCESS)
     }
     nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
-    if args.transfer { answer(exchange(args.library.into())) } else { answer(open(&args.library)) }
+    match args.library {
+        Some(library) if args.transfer => answer(exchange(library.into())),
+        Some(library) => answer(open(&library)),
+        None => answer(Ok(limits::spare_threads())),
+    }
 }
 
 fn open(name: &OsStr) -> Result<Identity> {

@@ -19,11 +19,6 @@ pub fn parse_release(text: &str) -> Result<Release, &'static str> {
     Ok([major, minor, next().unwrap_or(0)])
 }
 
-/// Whether `NCCL_NET_PLUGIN` may be a path. PyTorch 2.8's NCCL, 2.27.3, lost that for a while.
-pub fn takes_path(release: Release) -> bool {
-    release >= [2, 21, 0] && !([2, 27, 0]..[2, 27, 5]).contains(&release)
-}
-
 /// The package folders of the active Python environment.
 fn site_packages() -> Vec<PathBuf> {
     let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
@@ -49,14 +44,19 @@ pub fn of_python() -> Option<PathBuf> {
     installed(IN_WHEEL).filter(|_| !env::split_paths(&path).any(|folder| folder.join(NAME).exists()))
 }
 
-/// The releases that a job could load here. None is known if PyTorch has NCCL built in.
+/// The releases that a job could load here, the likeliest last. None is known if PyTorch has NCCL built in.
 pub fn releases() -> Vec<Release> {
     let wheel = installed(IN_WHEEL);
     if wheel.is_none() && installed("torch").is_some() {
         return Vec::new();
     }
     // The loader's comes first, since it would answer with the wheel's once that is loaded.
-    [PathBuf::from(NAME)].into_iter().chain(wheel).filter_map(|path| release_of(&path)).collect()
+    let mut all: Vec<_> =
+        [PathBuf::from(NAME)].into_iter().chain(wheel).filter_map(|path| release_of(&path)).collect();
+    if of_python().is_none() {
+        all.reverse();
+    }
+    all
 }
 
 fn release_of(path: &Path) -> Option<Release> {

@@ -1,5 +1,6 @@
 //! Where Braid's library is, and how an NCCL of any age can be pointed at it.
 
+use std::ffi::{CStr, OsStr, c_char};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
@@ -16,6 +17,15 @@ const BUILT_NAME: &str = "libnccl_net_braid.so";
 /// The loader splits `LD_LIBRARY_PATH` at the first two, and substitutes at the third.
 const SPECIAL_TO_LOADER: &[u8] = b":;$";
 
+/// The path of this command, also where /proc is not mounted.
+pub fn this_program() -> PathBuf {
+    std::env::current_exe().unwrap_or_else(|_| {
+        // SAFETY: Linux gives every program this string, the path that it was started by, for its life.
+        let started_by = unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const c_char) };
+        Path::new(".").join(OsStr::from_bytes(started_by.to_bytes()))
+    })
+}
+
 /// The absolute path of the library that the user gave, or else of this installation's.
 pub fn find(given: Option<&Path>) -> Result<PathBuf> {
     let within = |folder: &Path| [INSTALLED_NAME, BUILT_NAME, RCCL_NAME].map(|name| folder.join(name));
@@ -28,7 +38,7 @@ pub fn find(given: Option<&Path>) -> Result<PathBuf> {
             .find(|path| path.is_file())
             .with_context(|| format!("--plugin {} holds no {INSTALLED_NAME}", given.display()));
     }
-    let program = std::env::current_exe().and_then(|path| path.canonicalize());
+    let program = this_program().canonicalize();
     let folder = program.context("cannot tell where this command is installed")?.with_file_name("");
     let installed = folder.parent().unwrap_or(&folder).join("lib/braid").join(INSTALLED_NAME);
     [installed.clone()].into_iter().chain(within(&folder)).find(|path| path.is_file()).with_context(|| {

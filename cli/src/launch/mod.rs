@@ -2,6 +2,7 @@
 
 pub mod libnccl;
 pub mod library;
+pub mod rules;
 pub mod variables;
 
 use std::ffi::OsString;
@@ -13,29 +14,33 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
-use variables::Variables;
+use libnccl::Release;
+use rules::Rules;
 pub use variables::{NET, NET_PLUGIN, TRANSPORT};
+use variables::{Variable, Variables};
 
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+/// The one transport that every NCCL has and every host can run.
+const FALLBACK: &str = "Socket";
 
 /// A shell's statuses for a command that is missing, and for one that cannot be started.
 const NOT_FOUND: u8 = 127;
 const NOT_RUNNABLE: u8 = 126;
 
 #[derive(clap::Args)]
-pub struct Plugin {
+pub struct Target {
     /// Braid's library, or its folder [default: the one installed with this command]
-    #[arg(long = "plugin", value_name = "PATH")]
-    pub path: Option<PathBuf>,
+    #[arg(long, value_name = "PATH")]
+    pub plugin: Option<PathBuf>,
+    /// The job's release of NCCL, whose rules for variables and files apply [default: the one found here]
+    #[arg(long, value_name = "RELEASE", value_parser = libnccl::parse_release)]
+    nccl: Option<Release>,
 }
 
-#[derive(clap::Args)]
-struct Target {
-    #[command(flatten)]
-    plugin: Plugin,
-    /// The job's release of NCCL, which decides how the library is named to it [default: the one found here]
-    #[arg(long, value_name = "RELEASE", value_parser = libnccl::parse_release)]
-    nccl: Option<libnccl::Release>,
+impl Target {
+    pub fn releases(&self) -> Vec<Release> {
+        self.nccl.map_or_else(libnccl::releases, |release| vec![release])
+    }
 }
 
 #[derive(clap::Args)]
@@ -63,7 +68,7 @@ type Change = (&'static str, Option<OsString>);
 pub fn run(args: RunArgs) -> Result<ExitCode> {
     let program = &args.command[0];
     let mut command = Command::new(program);
-    for (name, value) in changes(&args.target)? {
+    for (name, value) in changes(&args.target, true)? {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
@@ -77,7 +82,7 @@ pub fn run(args: RunArgs) -> Result<ExitCode> {
 
 pub fn env(args: EnvArgs) -> Result<ExitCode> {
     let mut text = Vec::new();
-    for (name, value) in changes(&args.target)? {
+    for (name, value) in changes(&args.target, !args.plain)? {
         let name = name.as_bytes();
         text.extend(match (value, args.plain) {
             (Some(value), true) => [name, b"=", value.as_bytes(), b"\n"].concat(),
@@ -92,18 +97,36 @@ pub fn env(args: EnvArgs) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn changes(target: &Target) -> Result<Vec<Change>> {
-    let variables = Variables::read();
-    if let Some(switch) = variables.off_switch() {
-        eprintln!("braid: switched off by {switch}, so NCCL will choose another transport");
-        // Left over from an earlier `braid env`, it would make NCCL fail.
-        return Ok(variables.demands_braid().then_some((NET, None)).into_iter().collect());
+/// With Braid off, an `NCCL_NET` that asks for it would fail the job. One in a file can only be
+/// overridden, and not with an empty value, which to NCCL is the name of a transport.
+fn without_braid(variables: &Variables, switch: &Variable, can_unset: bool) -> Option<Change> {
+    let is_unsettable = can_unset && !variables.in_files(NET).is_some_and(Variable::names_braid);
+    match variables.get(NET).filter(|net| net.names_braid()) {
+        Some(net) if !is_unsettable => {
+            eprintln!(
+                "braid: switched off by {switch}, so {NET}={FALLBACK} overrides {net}; for RDMA, set {NET}=IB"
+            );
+            Some((NET, Some(FALLBACK.into())))
+        }
+        net => {
+            eprintln!("braid: switched off by {switch}, so NCCL will choose another transport");
+            net.map(|_| (NET, None))
+        }
     }
-    let library = library::find(target.plugin.path.as_deref())?;
-    let releases = target.nccl.map_or_else(libnccl::releases, |release| vec![release]);
+}
+
+fn changes(target: &Target, can_unset: bool) -> Result<Vec<Change>> {
+    let releases = target.releases();
+    let variables = Variables::read_by(Rules(releases.last().copied()));
+    // The plugin says so too, but only under NCCL_DEBUG.
+    variables.load().warnings.iter().for_each(|warning| eprintln!("braid: warning: {warning}"));
+    if let Some(switch) = variables.off_switch() {
+        return Ok(Vec::from_iter(without_braid(&variables, switch, can_unset)));
+    }
+    let library = library::find(target.plugin.as_deref())?;
     // A path outlasts a script that replaces LD_LIBRARY_PATH. NCCL would split it at a comma.
     let takes_path = !releases.is_empty()
-        && releases.into_iter().all(libnccl::takes_path)
+        && releases.into_iter().all(|release| Rules(Some(release)).takes_path())
         && !library.as_os_str().as_bytes().contains(&b',');
     let mut changes = vec![(NET, Some(TRANSPORT.into()))];
     match library::searchable_folder(&library) {
