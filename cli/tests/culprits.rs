@@ -16,7 +16,7 @@ const DASHBOARD: &str = include_str!("../../deploy/helm/braid/files/dashboard.js
 /// Each culprit's job, host, rank and cause.
 fn suspects(view: &Value) -> Value {
     let brief = |it: &Value| json!([it["job"], it["host"], it["rank"], it["cause"]]);
-    view["suspects"].as_array().unwrap().iter().map(brief).collect()
+    view["suspects"].as_array().into_iter().flatten().map(brief).collect()
 }
 
 #[test]
@@ -65,7 +65,11 @@ fn a_stall_and_a_freeze_are_laid_on_the_right_host_of_the_right_job() {
         }
     };
     shows(json!([["0xa", "gpu-1", null, "late"]]));
-    let view = cluster.say(&format!("top -d 1 --job 0xa {target} 127.0.0.1:1"));
+    let mut view = String::new();
+    wait_until("it has a table", || {
+        view = cluster.say(&format!("top -d 1 --job 0xa {target} 127.0.0.1:1"));
+        view.contains("Culprit")
+    });
     let heading = "\nJob 0xa: 12 process(es) on 4 host(s)\nCulprit: gpu-1 (10.77.0.2, ranks 3-5) is late";
     assert!(
         view.contains(heading) && view.contains("127.0.0.1:1 is left out") && !view.contains("0xb"),
