@@ -14,8 +14,6 @@ use super::format::{DRAFT_EXTENSION, Record};
 
 /// A record names hosts and addresses. The group is for an exporter, by way of a setgid folder.
 const OWNER_AND_GROUP: u32 = 0o640;
-/// The byte that is locked, far past any record's end. It marks Braid's locks in /proc/locks.
-pub(super) const LOCKED_BYTE: i64 = 0x4252_4144;
 
 pub(super) struct RecordFile {
     path: PathBuf,
@@ -57,18 +55,18 @@ impl RecordFile {
     }
 }
 
-fn byte_lock(kind: i32) -> libc::flock {
-    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: LOCKED_BYTE, l_len: 1, l_pid: 0 }
+fn whole_file(kind: i32) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 }
 }
 
 fn take_lock(path: &Path) -> io::Result<File> {
     let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
-    fcntl(&file, FcntlArg::F_SETLK(&byte_lock(libc::F_RDLCK)))?;
+    fcntl(&file, FcntlArg::F_SETLK(&whole_file(libc::F_RDLCK)))?;
     Ok(file)
 }
 
 /// Whether another process keeps this record. For a moment around each write it seems not to.
 pub fn has_writer(record: &File) -> bool {
-    let mut lock = byte_lock(libc::F_WRLCK);
+    let mut lock = whole_file(libc::F_WRLCK);
     fcntl(record, FcntlArg::F_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) != libc::F_UNLCK
 }

@@ -4,18 +4,19 @@
 //! sockets to close would be those of whichever rank the launcher ends next, on any host.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::file::LOCKED_BYTE;
 use crate::sys;
 use crate::telemetry::journal::{self, Level};
 
+const THREAD_NAME: &str = "braid-watch";
 /// A job's ranks start together, so the time between searches doubles from the first to the last.
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// Each costs a descriptor. This is twice the GPUs of a large host.
 const MOST_WATCHED: usize = 16;
 
@@ -27,17 +28,17 @@ pub fn loss_of_process(pid: u32) -> String {
 /// The job needs none of this, so nothing is said where a thread, /proc or Linux 5.3 is lacking.
 pub(super) fn watch() {
     let (mut watched, mut pause) = (BTreeMap::new(), FIRST_PAUSE);
-    _ = sys::thread::spawn("braid-watch".into(), move || {
+    _ = sys::thread::spawn(THREAD_NAME.into(), move || {
         let ended = wait_for_ends(&watched, pause);
         for pid in &ended {
             watched.remove(pid);
             journal::note(Level::Loss, &loss_of_process(*pid));
         }
-        // Reading the locks takes milliseconds, in which the next end would be noted late.
+        // A search takes milliseconds, in which the next end would be noted late.
         if ended.is_empty() {
             pause = LONGEST_PAUSE.min(2 * pause);
-            for pid in record_keepers(&std::fs::read_to_string("/proc/locks").unwrap_or_default()) {
-                if pid != std::process::id() && watched.len() < MOST_WATCHED && !watched.contains_key(&pid) {
+            for pid in processes().filter(|&pid| pid != std::process::id()) {
+                if watched.len() < MOST_WATCHED && !watched.contains_key(&pid) && is_rank(pid) {
                     watched.extend(open_process(pid).map(|process| (pid, process)));
                 }
             }
@@ -54,13 +55,19 @@ fn wait_for_ends(watched: &BTreeMap<u32, OwnedFd>, limit: Duration) -> Vec<u32> 
     watched.keys().zip(ends).filter(|(_, end)| end.any() == Some(true)).map(|(&pid, _)| pid).collect()
 }
 
-/// Listing the folder would find them too, but thousands of ranks may share it.
-fn record_keepers(locks: &str) -> Vec<u32> {
-    let keeper = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, "POSIX", _, "READ", pid, _, start, _] if start.parse() == Ok(LOCKED_BYTE) => pid.parse().ok(),
-        _ => None,
-    };
-    locks.lines().filter_map(keeper).collect()
+fn processes() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+/// It is known by its own thread of this name. The folder would tell too, but thousands of ranks may share that.
+fn is_rank(pid: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads
+        .flat_map(|thread| fs::read_to_string(thread.path().join("comm")))
+        .any(|name| name.trim_end() == THREAD_NAME)
 }
 
 fn open_process(pid: u32) -> Option<OwnedFd> {
