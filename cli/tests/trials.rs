@@ -20,7 +20,7 @@ use serde_json::Value;
 const JOB: &str = "0xa";
 const OTHER_JOB: &str = "0xb";
 /// Several steps of the job at a quarter of its speed, and never under this.
-const SHORTEST_VIEW_MS: usize = 5000;
+const SHORTEST_VIEW_MS: usize = 7000;
 const ALL_REDUCES_A_VIEW: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +28,8 @@ enum Fault {
     None,
     SlowReceiver,
     SlowSender,
+    /// A slow receiver with no queue, which leaves no trace in the round trips.
+    Policed,
     /// A rank computes for an all-reduce's time longer than the others.
     Late,
     /// A rank computes for ever.
@@ -58,6 +60,7 @@ fn trial(
     match fault {
         Fault::SlowReceiver => cluster.limit_receiving(host, LINK_MBIT / 4),
         Fault::SlowSender => cluster.limit_sending(host, LINK_MBIT / 4),
+        Fault::Policed => cluster.police_receiving(host, LINK_MBIT / 4),
         _ => {}
     }
     let other =
@@ -69,7 +72,7 @@ fn trial(
         _ => vec![],
     });
     other.iter().chain([&job]).for_each(|job| job.wait_until("running"));
-    let is_shared = matches!(fault, Fault::SlowReceiver | Fault::SlowSender);
+    let is_shared = matches!(fault, Fault::SlowReceiver | Fault::SlowSender | Fault::Policed);
     let expected = (!matches!(fault, Fault::None | Fault::Cancelled)).then(|| host_name(host));
     let score = |named: &[Value], has_doubt: bool| {
         let is_right =
@@ -123,12 +126,13 @@ fn trial(
         wait_until("it has a whole window", || {
             !prometheus.query(&format!("up offset {}s", seconds + 4)).is_empty()
         });
-        let alerts =
-            prometheus.query("ALERTS{alertname=~'BraidSlowHost|BraidProcessFrozen', alertstate='firing'}");
+        // The latest round of rules may be half done.
+        let alerts = prometheus.query("ALERTS{alertname=~'BraidSlowHost|BraidProcessFrozen'} offset 2s");
         let named = alerts
             .iter()
             .map(|it| serde_json::json!({ "job": it["metric"]["job_id"], "host": it["metric"]["host"] }));
-        let has_doubt = !prometheus.query("ALERTS{alertname=~'BraidSlowLink|BraidStalled'}").is_empty();
+        let has_doubt =
+            !prometheus.query("ALERTS{alertname=~'BraidSlowLink|BraidStalled'} offset 2s").is_empty();
         views.push((
             "alerts",
             score(&Vec::from_iter(named), has_doubt),
@@ -146,7 +150,19 @@ fn no_trial_names_a_wrong_host() {
     let pattern = regex::Regex::new(&std::env::var("CASES").unwrap_or_default()).unwrap();
     let faults = {
         use Fault::*;
-        [None, SlowReceiver, SlowSender, Late, Stuck, Frozen, Killed(0), Killed(50), Cancelled]
+        [
+            None,
+            SlowReceiver,
+            SlowSender,
+            Policed,
+            Late,
+            Stuck,
+            Frozen,
+            Killed(0),
+            Killed(10),
+            Killed(50),
+            Cancelled,
+        ]
     };
     let layouts = [1, 2, 8].into_iter().flat_map(|local| [(local, false), (local, true)]);
     let case = |fault, (local, other)| {

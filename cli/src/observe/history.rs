@@ -26,6 +26,7 @@ pub struct Row<'a> {
 /// What happened between two snapshots. The waits are shares of the time of the open comms.
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
+    pub messages: u64,
     pub bytes_per_second: f64,
     pub wire_bytes_per_second: f64,
     pub network: f64,
@@ -38,6 +39,7 @@ impl Pace {
             |now: u64, before: u64| now.saturating_sub(before) as f64 * 1e3 / elapsed_ms.max(1) as f64;
         let share = |now, before| (per_second(now, before) / 1e6 / peer.gauges.comms as f64).min(1.0);
         Self {
+            messages: peer.counters.messages.saturating_sub(before.messages),
             bytes_per_second: per_second(peer.counters.bytes, before.bytes),
             wire_bytes_per_second: per_second(peer.counters.wire_bytes(), before.wire_bytes()),
             network: share(peer.counters.network_wait_us, before.network_wait_us),

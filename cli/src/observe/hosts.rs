@@ -12,10 +12,11 @@ use nccl_net_braid::telemetry::stats::Peer;
 use super::history::{Row, Window};
 use super::publisher::Publisher;
 
-/// Sums over some comms, for each second.
+/// Sums over some comms. All but the first two are for each second.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     pub comms: f64,
+    pub messages: f64,
     pub bytes: f64,
     /// The bytes that were left after compression.
     pub wire_bytes: f64,
@@ -59,6 +60,7 @@ impl Load {
         let (pace, comms) = (row.pace.unwrap_or_default(), row.peer.gauges.comms as f64);
         Self {
             comms,
+            messages: pace.messages as f64,
             bytes: pace.bytes_per_second,
             wire_bytes: pace.wire_bytes_per_second,
             network: pace.network * comms,
@@ -79,6 +81,7 @@ impl Load {
 impl AddAssign for Load {
     fn add_assign(&mut self, other: Self) {
         self.comms += other.comms;
+        self.messages += other.messages;
         self.bytes += other.bytes;
         self.wire_bytes += other.wire_bytes;
         self.network += other.network;

@@ -15,6 +15,9 @@ pub const HOSTS: usize = 4;
 pub const LINK_MBIT: u32 = 100;
 /// What one rank's step sends over a link: four slices of 80 KiB on each of two channels.
 const BITS_A_RANK: usize = 4 * 2 * (80 << 10) * 8;
+/// What a switch has for a port, and a few packets.
+const QUEUE_KIB: u32 = 512;
+const POLICER_KIB: u32 = 40;
 /// A job that its test forgot ends after this.
 const LONGEST_S: usize = 300;
 
@@ -37,9 +40,9 @@ pub fn all_reduce_ms(local: usize) -> usize {
     (HOSTS * local - 1) * BITS_A_RANK / (LINK_MBIT as usize * 1000)
 }
 
-/// A port with a queue of 512 KiB, as a switch has.
-fn limit(host: &Host, device: &str, mbit: u32) {
-    host.tc(&format!("qdisc replace dev {device} root tbf rate {mbit}mbit burst 32k limit 512k")).unwrap();
+fn limit(host: &Host, device: &str, mbit: u32, queue_kib: u32) {
+    host.tc(&format!("qdisc replace dev {device} root tbf rate {mbit}mbit burst 32k limit {queue_kib}k"))
+        .unwrap();
 }
 
 impl Cluster {
@@ -65,11 +68,16 @@ impl Cluster {
     }
 
     pub fn limit_sending(&self, host: usize, mbit: u32) {
-        limit(&self.hosts[host], "eth0", mbit);
+        limit(&self.hosts[host], "eth0", mbit, QUEUE_KIB);
     }
 
     pub fn limit_receiving(&self, host: usize, mbit: u32) {
-        limit(&self.switch, &format!("port{host}"), mbit);
+        limit(&self.switch, &format!("port{host}"), mbit, QUEUE_KIB);
+    }
+
+    /// The same with next to no queue, as a policer has.
+    pub fn police_receiving(&self, host: usize, mbit: u32) {
+        limit(&self.switch, &format!("port{host}"), mbit, POLICER_KIB);
     }
 
     /// The folder that all jobs share.

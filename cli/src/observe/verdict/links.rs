@@ -94,7 +94,8 @@ fn bulk_links(cluster: &Cluster) -> BTreeMap<Ends, Load> {
 
 fn slow_hosts(loads: &BTreeMap<usize, Load>) -> BTreeSet<usize> {
     let rate = median(loads.values().map(|it| it.rate()));
-    let network = median(loads.values().map(|it| it.network));
+    // Here too the better sets the standard: a slow host may slow the link after it as well.
+    let network = -median(loads.values().map(|it| -it.network));
     // Small messages have a low rate too, but take no time.
     let is_busy = |load: &Load| load.network > (network + LEAST_WAIT).max(BUSY_SHARE * load.wait());
     loads

@@ -70,6 +70,7 @@ fn cases() -> Vec<Case> {
         case("a late host beside another job", "late 1", ring(&[[23, 65, 20, 43, 45], [13, 31, 42, 9, 42], [45, 39, 35, 6, 24], [28, 59, 29, 5, 16]])),
         case("a slow receiver, whose sender waits least", "slow_link 0", ring(&[[92, 1, 62, 0, 96], [50, 44, 16, 0, 3], [11, 80, 6, 51, 17], [1, 2, 85, 4, 91]])),
         case("a slow sender, which never waits to receive", "slow_link 2", ring(&[[3, 94, 5, 0, 13], [4, 93, 1, 51, 111], [0, 0, 97, 0, 164], [100, 0, 5, 0, 16]])),
+        case("a slow receiver that slows the next link too", "slow_link 1", ring(&[[10, 73, 40, 3, 96], [92, 0, 53, 3, 90], [81, 13, 17, 1, 4], [10, 82, 17, 3, 9]])),
         case("a slow link with no queue", "? 1 2", uneven([1, 1, 1, 1])),
         case("a queue at each end", "? 1 2", uneven([40, 100, 100, 1])),
         case("a queue at one end", "slow_link 2", uneven([30, 100, 100, 1])),
@@ -94,6 +95,7 @@ fn publishers(paths: &[Path], local: usize, seconds: u64) -> Vec<Publisher> {
             ..PeerKey::default()
         },
         counters: Counters {
+            messages: seconds * 100,
             bytes: seconds * 1_000_000,
             saved_bytes: seconds * 10_000 * path.saved_percent,
             network_wait_us: seconds * 10_000 * network * path.comms,
@@ -148,6 +150,14 @@ fn a_verdict_does_not_depend_on_the_ranks_a_host() {
         let stalls = [(Some("2"), 1), (Some("2"), 2), (None, 2)];
         assert_eq!(stalls.map(|(idle, seconds)| judge(stalled(local, idle, seconds))), ["", "late 2", "?"]);
     }
+}
+
+#[test]
+fn a_few_messages_make_no_host_late() {
+    let case = cases().into_iter().find(|case| case.expected == "late 1").unwrap();
+    let mut all = publishers(&case.paths, 1, 1);
+    all.iter_mut().flat_map(|it| &mut it.snapshot.peers).for_each(|peer| peer.counters.messages -= 1);
+    assert_eq!(judge(all), "");
 }
 
 #[test]

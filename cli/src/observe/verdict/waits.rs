@@ -10,6 +10,8 @@ use crate::observe::hosts::{Cluster, Host};
 const STALLED_AFTER_S: u64 = 2;
 /// A host is late if its receives wait less than the median host's do, by this share.
 const LATE_SHARE: f64 = 0.25;
+/// Fewer messages are a collective or two, in which some host is last by chance.
+const FEWEST_MESSAGES: f64 = 100.0;
 
 /// One comm may wait long for good reasons, so this is for a job in which half of the hosts stand still.
 pub fn stall(cluster: &Cluster, verdict: &mut Verdict) {
@@ -54,6 +56,7 @@ pub fn lateness(cluster: &Cluster, verdict: &mut Verdict) {
     let is_late = |&&(host, awaited): &&(&Host, f64)| {
         let spared = usual_wait - host.inbound.wait();
         spared > margin
+            && host.inbound.messages >= FEWEST_MESSAGES
             // A tree's leaf waits less in all, since it has fewer comms.
             && share(host) < (1.0 - LATE_SHARE) * usual_share
             // A host that is backed up posts few receives too, but waits that much longer for its sends...

@@ -116,6 +116,7 @@ groups:
         expr: >
           (quantile by (job_id) (0.5, host:braid_wait:rate5m) - on (job_id) group_right () host:braid_wait:rate5m)
             > host:braid_spared_wait:rate5m / 2 > on (job_id) group_left () job:braid_late_margin:rate5m
+          and sum by (job_id, host) (increase(braid_peer_messages_total{direction="receive"}[5m])) >= 100
           and host:braid_receive_wait_share:rate5m < on (job_id) group_left ()
             0.75 * quantile by (job_id) (0.5, host:braid_receive_wait_share:rate5m)
           and on (job_id, host) label_replace(sum by (job_id, peer) (link:braid_late_wait:rate5m), "host", "$1", "peer", "(.*)")
@@ -142,7 +143,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.host }}{{ with $labels.node }} on {{ . }}{{ end }} holds up job {{ $labels.job_id }}:
+            {{ $labels.host }}{{ if and $labels.node (ne $labels.node $labels.host) }} on {{ $labels.node }}{{ end }} holds up job {{ $labels.job_id }}:
             {{ if eq $labels.cause "late" }}it posts late{{ else }}its link is slow{{ end }}
       - alert: BraidSlowLink
         for: 5m
@@ -167,14 +168,14 @@ groups:
         labels: {severity: critical, cause: network}
         annotations:
           summary: >-
-            A message from {{ $labels.peer }} to {{ $labels.host }}{{ with $labels.node }} on {{ . }}{{ end }}
+            A message from {{ $labels.peer }} to {{ $labels.host }}{{ if and $labels.node (ne $labels.node $labels.host) }} on {{ $labels.node }}{{ end }}
             has been on its way for two minutes
       - alert: BraidProcessFrozen
         expr: braid_counters_age_seconds > 30
         labels: {severity: critical}
         annotations:
           summary: >-
-            Process {{ $labels.pid }} of {{ $labels.host }}{{ with $labels.node }} on {{ . }}{{ end }}
+            Process {{ $labels.pid }} of {{ $labels.host }}{{ if and $labels.node (ne $labels.node $labels.host) }} on {{ $labels.node }}{{ end }}
             is stopped, or starved of CPU
       - alert: BraidDataDamaged
         expr: sum by (job_id, node, host, interface, peer, address) (braid_peer_damaged_frames_total) > 0
@@ -182,7 +183,7 @@ groups:
         annotations:
           summary: >-
             The path from {{ $labels.peer }} ({{ $labels.address }}) to {{ $labels.interface }} of
-            {{ $labels.host }}{{ with $labels.node }} on {{ . }}{{ end }} damages data. Braid sent it again
+            {{ $labels.host }}{{ if and $labels.node (ne $labels.node $labels.host) }} on {{ $labels.node }}{{ end }} damages data. Braid sent it again
       - alert: BraidExporterBlind
         for: 5m
         expr: braid_exporter_blind == 1
