@@ -1,4 +1,5 @@
-# Trains the small recommender of nccl-tests/dlrm.py over Braid, on two nodes that have Braid installed. First:
+# Trains the small recommender of nccl-tests/dlrm.py over Braid, on two nodes. It needs the chart with
+# exporter.enabled, and first:
 #   kubectl create configmap recommender --from-file nccl-tests/dlrm.py
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
@@ -16,12 +17,21 @@ spec:
           parallelism: 2
           backoffLimit: 0
           template:
+            metadata:
+              labels: {app.kubernetes.io/name: recommender}
             spec:
               restartPolicy: Never
               nodeSelector:
                 nccl-net-braid: enabled
               tolerations:
                 - {key: nvidia.com/gpu, operator: Exists}
+              # Two ranks on one node would not use the network.
+              affinity:
+                podAntiAffinity:
+                  requiredDuringSchedulingIgnoredDuringExecution:
+                    - topologyKey: kubernetes.io/hostname
+                      labelSelector:
+                        matchLabels: {app.kubernetes.io/name: recommender}
               securityContext:
                 runAsNonRoot: true
                 runAsUser: 65534
@@ -30,9 +40,9 @@ spec:
               containers:
                 - name: training
                   image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
-                  # To pin a release: /usr/local/nvidia/braid/releases/VERSION/braid
                   command:
-                    - /usr/local/nvidia/braid/braid
+                    # The path names a release, so all ranks get the same one during an upgrade too.
+                    - /usr/local/nvidia/braid/releases/0.3.0/braid
                     - run
                     - --
                     - torchrun
@@ -49,6 +59,7 @@ spec:
                         fieldRef:
                           fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
                     - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+                    - {name: NCCL_BRAID_RECORD_DIR, value: /records}
                     - {name: NCCL_DEBUG, value: WARN}
                     # The model asks for repeatable results, and cuBLAS needs this to give them.
                     - {name: CUBLAS_WORKSPACE_CONFIG, value: ":4096:8"}
@@ -61,6 +72,9 @@ spec:
                       drop: [ALL]
                   volumeMounts:
                     - {name: model, mountPath: /model}
+                    - {name: records, mountPath: /records}
               volumes:
                 - name: model
                   configMap: {name: recommender}
+                - name: records
+                  persistentVolumeClaim: {claimName: braid-records}

@@ -1,12 +1,12 @@
 """These tests run from .ci/kubernetes: as root, in network and mount namespaces of their own."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
-MANIFESTS = Path(__file__).resolve().parents[1] / "kubernetes"
+from cluster import MANIFESTS, control_plane
+from container import CONTEXT, Image
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +21,16 @@ def pod_spec():
         return workload["spec"].get("template", workload)["spec"]
 
     return render
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Gives the folder that holds the API server's certificate."""
+    folder = tmp_path_factory.mktemp("cluster")
+    with control_plane(folder):
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory, pod_spec):
+    return Image(tmp_path_factory.mktemp("storage"), CONTEXT, pod_spec)

@@ -14,8 +14,6 @@ use crate::files::{self, Staged};
 
 /// Braid knows its copy by this time of modification, which any write erases. It spells "brai".
 const MARK: Duration = Duration::from_secs(0x6272_6169);
-/// What release 0.1.0 puts there.
-const OLD_LINK: &str = "../braid/libnccl-net-braid.so";
 
 pub struct DefaultPlugin(PathBuf);
 
@@ -75,6 +73,5 @@ impl DefaultPlugin {
     fn is_braid(&self) -> bool {
         let modified = fs::symlink_metadata(&self.0).and_then(|found| found.modified());
         modified.is_ok_and(|time| time == SystemTime::UNIX_EPOCH + MARK)
-            || files::is_link(Path::new(OLD_LINK), &self.0)
     }
 }

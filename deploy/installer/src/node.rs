@@ -18,11 +18,8 @@ use anyhow::{Context, Result, ensure};
 use crate::default_plugin::DefaultPlugin;
 use crate::files::{self, Staged};
 
-/// The release that this image holds.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The only release whose installer puts files where the links are.
-const FLAT_VERSION: &str = "0.1.0";
-
+/// The file of the image that names its release.
+const VERSION: &str = "VERSION";
 const LIBRARY: &str = "libnccl-net-braid.so";
 const FILES: [&str; 2] = [LIBRARY, "braid"];
 /// The name that AMD's RCCL looks for. It is a link beside each library.
@@ -35,15 +32,15 @@ pub enum Wanted {
     Absent,
     /// This image's release is there for jobs that pin it.
     Beside,
-    /// That, and the links lead to `version`, which with `default` jobs also load unasked.
+    /// That, and the links lead to it. With `default`, jobs also load it unasked.
     Current {
-        version: String,
         default: bool,
     },
 }
 
 pub struct Node {
     payload: PathBuf,
+    version: String,
     root: PathBuf,
     folder: PathBuf,
     default: DefaultPlugin,
@@ -52,7 +49,15 @@ pub struct Node {
 impl Node {
     pub fn new(payload: PathBuf, root: PathBuf) -> Result<Self> {
         ensure!(root.is_dir(), "{root:?} is not a folder; is the volume mounted?");
-        Ok(Self { payload, folder: root.join(FOLDER), default: DefaultPlugin::under(&root), root })
+        let named = payload.join(VERSION);
+        let version = fs::read_to_string(&named).with_context(|| format!("cannot read {named:?}"))?;
+        Ok(Self {
+            payload,
+            version: version.trim().into(),
+            folder: root.join(FOLDER),
+            default: DefaultPlugin::under(&root),
+            root,
+        })
     }
 
     pub fn apply(&self, wanted: &Wanted) -> Result<()> {
@@ -62,14 +67,14 @@ impl Node {
         match wanted {
             Wanted::Absent => self.default.unset().and_then(|()| self.uninstall()),
             Wanted::Beside => self.install(),
-            Wanted::Current { version, default: false } => {
+            Wanted::Current { default: false } => {
                 self.default.unset()?;
                 self.install()?;
-                self.switch_to(version)
+                self.switch()
             }
-            Wanted::Current { version, default: true } => {
+            Wanted::Current { default: true } => {
                 self.install()?;
-                self.switch_to(version)?;
+                self.switch()?;
                 self.default.set(&self.folder.join(LIBRARY))
             }
         }
@@ -84,10 +89,9 @@ impl Node {
                 self.default.check_unset()
             }
             Wanted::Beside => self.check_installed(),
-            Wanted::Current { version, default } => {
+            Wanted::Current { default } => {
                 self.check_installed()?;
-                self.ensure_present(version)?;
-                for (text, path) in self.links_to(version) {
+                for (text, path) in self.links() {
                     ensure!(files::is_link(&text, &path), "{path:?} is not a link to {text:?}");
                 }
                 if *default {
@@ -100,7 +104,7 @@ impl Node {
     }
 
     fn install(&self) -> Result<()> {
-        let release = self.create_release(VERSION)?;
+        let release = self.create_release()?;
         // Every file is whole on disk before any is renamed, so a full disk leaves the node as it was.
         let stage = |name| Staged::copy(&self.payload.join(name), &release.join(name), SystemTime::now());
         let staged: Vec<_> = self.stale_files()?.into_iter().map(stage).collect::<Result<_>>()?;
@@ -109,7 +113,7 @@ impl Node {
     }
 
     fn check_installed(&self) -> Result<()> {
-        let (release, stale) = (self.release(VERSION), self.stale_files()?);
+        let (release, stale) = (self.release(&self.version), self.stale_files()?);
         ensure!(stale.is_empty(), "in {release:?}, {stale:?} are missing or are not this image's");
         let link = release.join(RCCL_LINK);
         ensure!(files::is_link(Path::new(LIBRARY), &link), "{link:?} is not a link to {LIBRARY:?}");
@@ -119,49 +123,21 @@ impl Node {
     fn stale_files(&self) -> Result<Vec<&'static str>> {
         let mut stale = Vec::new();
         for name in FILES {
-            if !files::is_copy(&self.payload.join(name), &self.release(VERSION).join(name))? {
+            if !files::is_copy(&self.payload.join(name), &self.release(&self.version).join(name))? {
                 stale.push(name);
             }
         }
         Ok(stale)
     }
 
-    fn switch_to(&self, version: &str) -> Result<()> {
-        self.keep_flat_release()?;
-        self.ensure_present(version)?;
-        self.links_to(version).iter().try_for_each(|(text, path)| files::link(text, path))
+    fn switch(&self) -> Result<()> {
+        self.links().iter().try_for_each(|(text, path)| files::link(text, path))
     }
 
-    fn links_to(&self, version: &str) -> [(PathBuf, PathBuf); 3] {
+    fn links(&self) -> [(PathBuf, PathBuf); 3] {
         let [library, command] =
-            FILES.map(|name| (Path::new(RELEASES).join(version).join(name), self.folder.join(name)));
+            FILES.map(|name| (Path::new(RELEASES).join(&self.version).join(name), self.folder.join(name)));
         [library, command, (LIBRARY.into(), self.folder.join(RCCL_LINK))]
-    }
-
-    /// Gives release 0.1.0's files a folder before the links take their place.
-    fn keep_flat_release(&self) -> Result<()> {
-        if !FILES.iter().all(|name| self.folder.join(name).symlink_metadata().is_ok_and(|it| it.is_file())) {
-            return Ok(());
-        }
-        let release = self.create_release(FLAT_VERSION)?;
-        for name in FILES {
-            let (flat, kept) = (self.folder.join(name), release.join(name));
-            if !kept.exists() {
-                fs::hard_link(&flat, &kept).with_context(|| format!("cannot keep {flat:?} as {kept:?}"))?;
-            }
-        }
-        files::link(Path::new(LIBRARY), &release.join(RCCL_LINK))
-    }
-
-    fn ensure_present(&self, version: &str) -> Result<()> {
-        let mut whole = self.versions();
-        whole.retain(|version| FILES.iter().all(|name| self.release(version).join(name).is_file()));
-        ensure!(
-            whole.iter().any(|it| it == version),
-            "release {version:?} is not on this node, which has {}",
-            whole.join(", ")
-        );
-        Ok(())
     }
 
     fn uninstall(&self) -> Result<()> {
@@ -183,13 +159,11 @@ impl Node {
     fn versions(&self) -> Vec<String> {
         let entries = fs::read_dir(self.folder.join(RELEASES)).into_iter().flatten().flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        let mut versions: Vec<_> = folders.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        versions.sort();
-        versions
+        folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }
 
-    fn create_release(&self, version: &str) -> Result<PathBuf> {
-        let release = self.release(version);
+    fn create_release(&self) -> Result<PathBuf> {
+        let release = self.release(&self.version);
         for folder in [&self.folder, &self.folder.join(RELEASES), &release] {
             files::create_folder(folder)?;
         }

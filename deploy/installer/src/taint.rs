@@ -66,20 +66,24 @@ impl Client {
         })
     }
 
+    /// An empty patch reads the node. Admission confines a patch to the pod's own node, and cannot confine
+    /// a `get`.
     fn find_taint(&self) -> Result<Option<usize>> {
-        let mut response = self.agent.get(&self.url).header("Authorization", &self.authorization).call()?;
-        let node: Value = serde_json::from_slice(&response.body_mut().read_to_vec()?)?;
+        let node: Value = serde_json::from_slice(&self.patch(json!([]))?)?;
         Ok(node["spec"]["taints"].as_array().and_then(|all| all.iter().position(|taint| taint["key"] == KEY)))
     }
 
     /// Taints are a list that others edit too, so the patch first tests that this one has not moved.
     fn remove_taint(&self, index: usize) -> Result<(), Error> {
         let path = format!("/spec/taints/{index}");
-        let patch = json!([
-            {"op": "test", "path": format!("{path}/key"), "value": KEY},
-            {"op": "remove", "path": path},
-        ]);
+        let test = json!({"op": "test", "path": format!("{path}/key"), "value": KEY});
+        self.patch(json!([test, {"op": "remove", "path": path}])).map(drop)
+    }
+
+    /// Returns the node as it then is.
+    fn patch(&self, operations: Value) -> Result<Vec<u8>, Error> {
         let request = self.agent.patch(&self.url).header("Authorization", &self.authorization);
-        request.content_type("application/json-patch+json").send(patch.to_string()).map(drop)
+        let request = request.content_type("application/json-patch+json");
+        request.send(operations.to_string())?.body_mut().read_to_vec()
     }
 }

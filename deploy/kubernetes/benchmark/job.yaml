@@ -44,26 +44,11 @@ spec:
         runAsUser: 65534
         seccompProfile:
           type: RuntimeDefault
-      initContainers:
-        - name: braid
-          image: braid-installer
-          args: [install, /opt]
-          resources:
-            requests: {cpu: 100m, memory: 64Mi}
-            limits: {memory: 128Mi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          volumeMounts:
-            - {name: braid, mountPath: /opt/braid}
       containers:
         - name: benchmark
-          # Any image with glibc will do.
-          image: debian:12-slim
+          image: braid-installer
           # -T lets one pod wait for the other's node to scale up.
-          command: [/opt/braid/braid, perf, all_reduce, -b, "8", -e, 256M, -f, "2", -T, "900"]
+          command: [/braid, perf, all_reduce, -b, "8", -e, 256M, -f, "2", -T, "900"]
           env:
             - name: RANK
               valueFrom:
@@ -80,8 +65,3 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-          volumeMounts:
-            - {name: braid, mountPath: /opt/braid, readOnly: true}
-      volumes:
-        - name: braid
-          emptyDir: {}

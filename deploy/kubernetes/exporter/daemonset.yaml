@@ -18,34 +18,12 @@ spec:
         nccl-net-braid: enabled
       tolerations:
         - operator: Exists
-      # The counters are found among the open files of the jobs' processes.
-      hostPID: true
       automountServiceAccountToken: false
       initContainers:
-        - name: braid
+        # The kubelet makes the folder for root alone.
+        - name: share-records
           image: braid-installer
-          args: [install, /opt]
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
-            limits: {memory: 128Mi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          volumeMounts:
-            - {name: braid, mountPath: /opt/braid}
-      containers:
-        - name: exporter
-          # Any image with glibc will do.
-          image: debian:12-slim
-          command: [/opt/braid/braid, metrics, --listen, ":9477"]
-          env:
-            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-          ports:
-            - {name: metrics, containerPort: 9477}
-          readinessProbe:
-            tcpSocket: {port: metrics}
+          args: [share-records, /records, --owner=9477]
           resources:
             requests: {cpu: 20m, memory: 64Mi}
             limits: {memory: 256Mi}
@@ -57,14 +35,40 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_PTRACE, DAC_READ_SEARCH]
+              add: [CHOWN]
             seccompProfile:
               type: RuntimeDefault
-            # The runtime's profile lets a container look only at processes of the same profile.
-            appArmorProfile:
-              type: Unconfined
           volumeMounts:
-            - {name: braid, mountPath: /opt/braid, readOnly: true}
+            - {name: records, mountPath: /records}
+      containers:
+        - name: exporter
+          image: braid-installer
+          command: [/braid, metrics, --dir=/records, --prune=7d, "--listen=:9477"]
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          ports:
+            - {name: metrics, containerPort: 9477}
+          readinessProbe:
+            tcpSocket: {port: metrics}
+          resources:
+            requests: {cpu: 20m, memory: 64Mi}
+            limits: {memory: 256Mi}
+          securityContext:
+            # Not 65534, which jobs often run as.
+            runAsUser: 9477
+            runAsGroup: 9477
+            runAsNonRoot: true
+            privileged: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+          volumeMounts:
+            - {name: records, mountPath: /records}
       volumes:
-        - name: braid
-          emptyDir: {}
+        - name: records
+          hostPath:
+            path: /var/lib/braid/records
+            type: DirectoryOrCreate

@@ -1,5 +1,5 @@
-# Brings Braid into one pod, with no host path. Copy the init container, the volume and the
-# `braid run --` prefix into your own workload.
+# Brings Braid into one pod, with no host path, as GKE Autopilot demands. Copy the init container, the
+# volume and the `braid run --` prefix into your own workload. The image's tag pins the release.
 apiVersion: v1
 kind: Pod
 metadata:

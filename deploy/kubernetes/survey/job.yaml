@@ -1,4 +1,5 @@
-# Surveys a node pool, and then compares Braid, NCCL's Socket and Fast Socket on it. Rank 0 logs the results.
+# Surveys a node pool, and then compares Braid, NCCL's Socket and Fast Socket on it, by all-reduce and by a
+# recommender's step. Rank 0 logs the results.
 apiVersion: v1
 kind: Service
 metadata:
@@ -74,7 +75,9 @@ spec:
               fi
               plugins=(--plugin braid --plugin socket --plugin socket-4x1 --plugin socket-1x16)
               if [[ -e $FAST_SOCKET ]]; then plugins+=(--plugin "$FAST_SOCKET"); else echo "No Fast Socket on this node"; fi
-              exec /opt/braid/braid compare -T 900 "${plugins[@]}" all_reduce -b 64K -e 256M -f 4 -n 5 -w 2
+              /opt/braid/braid compare -T 900 "${plugins[@]}" all_reduce -b 64K -e 256M -f 4 -n 5 -w 2 || exit
+              # A recommender's step, at a scale that fits the pod's memory.
+              exec /opt/braid/braid compare -T 900 "${plugins[@]}" dlrm --scale 4
           env:
             - name: RANK
               valueFrom:

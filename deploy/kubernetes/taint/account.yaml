@@ -9,7 +9,7 @@ kind: ClusterRole
 metadata:
   name: braid-installer
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - ../daemonset
   - account.yaml
+  - policy.yaml
 patches:
   - target: {kind: DaemonSet, name: braid-installer}
     patch: |-

@@ -1,24 +1,44 @@
-{{- define "braid.image" -}}
-{{ printf "%s:%v" (required "set image.repository to where you pushed Braid's image" .Values.image.repository) (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- /* A DaemonSet down to its pod's placement. Takes the chart's context and the name. */ -}}
+{{- define "braid.daemonSet" -}}
+{{- $values := (first .).Values }}
+{{- $labels := dict "app.kubernetes.io/name" (last .) -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ last . }}
+  namespace: {{ (first .).Release.Namespace }}
+  labels: {{ toJson $labels }}
+spec:
+  selector:
+    matchLabels: {{ toJson $labels }}
+  updateStrategy: {{ eq $values.updateStrategy.type "OnDelete" | ternary (dict "type" "OnDelete") $values.updateStrategy | toJson }}
+  template:
+    metadata:
+      labels: {{ merge dict $labels $values.podLabels | toJson }}
+      {{- with $values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- range $key := list "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
+      {{- with get $values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
 {{- end }}
 
-{{- define "braid.placement" -}}
-nodeSelector: {{ toJson .Values.nodeSelector }}
-tolerations:
-  - operator: Exists
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+{{- /* Takes the user, and then the capabilities to keep. */ -}}
+{{- define "braid.securityContext" -}}
+runAsUser: {{ first . }}
+runAsGroup: {{ first . }}
+{{- if first . }}
+runAsNonRoot: true
 {{- end }}
-
-{{- /* Takes the capabilities to keep. */ -}}
-{{- define "braid.root" -}}
-runAsUser: 0
-runAsGroup: 0
 privileged: false
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 capabilities:
   drop: [ALL]
-  {{- with . }}
+  {{- with rest . }}
   add: {{ toJson . }}
   {{- end }}
 seccompProfile:

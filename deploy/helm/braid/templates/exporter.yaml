@@ -1,57 +1,39 @@
 {{- if .Values.exporter.enabled }}
-apiVersion: apps/v1
-kind: DaemonSet
-metadata:
-  name: braid-exporter
-  namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: braid-exporter
-spec:
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: braid-exporter
-  template:
-    metadata:
-      labels:
-        app.kubernetes.io/name: braid-exporter
-    spec:
-      {{- include "braid.placement" . | nindent 6 }}
-      hostPID: true
+{{- $exporter := .Values.exporter }}
+{{- /* Not 65534, which jobs often run as. */}}
+{{- $user := 9477 }}
+{{ include "braid.daemonSet" (list . "braid-exporter") }}
       automountServiceAccountToken: false
       initContainers:
-        - name: braid
-          image: {{ include "braid.image" . }}
-          args: [install, /opt]
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
-            limits: {memory: 128Mi}
+        # The kubelet makes the folder for root alone.
+        - name: share-records
+          image: {{ include "braid.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [share-records, /records, --owner={{ $user }}]
+          resources: {{ toJson $exporter.resources }}
           securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+            {{- include "braid.securityContext" (list 0 "CHOWN") | nindent 12 }}
           volumeMounts:
-            - {name: braid, mountPath: /opt/braid}
+            - {name: records, mountPath: /records}
       containers:
         - name: exporter
-          image: {{ quote .Values.exporter.image }}
-          command: [/opt/braid/braid, metrics, --listen, ":9477"]
+          image: {{ include "braid.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [/braid, metrics, --dir=/records, "--prune={{ $exporter.records.maxAge }}", "--listen=:{{ $exporter.port }}"]
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           ports:
-            - {name: metrics, containerPort: 9477}
+            - {name: metrics, containerPort: {{ $exporter.port }}}
           readinessProbe:
             tcpSocket: {port: metrics}
-          resources:
-            requests: {cpu: 20m, memory: 64Mi}
-            limits: {memory: 256Mi}
+          resources: {{ toJson $exporter.resources }}
           securityContext:
-            {{- include "braid.root" (list "SYS_PTRACE" "DAC_READ_SEARCH") | nindent 12 }}
-            appArmorProfile:
-              type: Unconfined
+            {{- include "braid.securityContext" (list $user) | nindent 12 }}
           volumeMounts:
-            - {name: braid, mountPath: /opt/braid, readOnly: true}
+            - {name: records, mountPath: /records}
       volumes:
-        - name: braid
-          emptyDir: {}
+        - name: records
+          hostPath:
+            path: {{ quote $exporter.records.hostPath }}
+            type: DirectoryOrCreate
 {{- end }}

@@ -1,38 +1,34 @@
 {{- $work := list "install" "/host/nvidia" }}
 {{- if .Values.default }}{{ $work = append $work "--default" }}{{ end }}
-{{- with .Values.use }}{{ $work = append $work (print "--use=" .) }}{{ end }}
 {{- if .Values.uninstall }}{{ $work = list "uninstall" "/host/nvidia" }}{{ end }}
 {{- $args := append $work "--keep" }}
 {{- if .Values.removeTaint }}{{ $args = append $args "--untaint=$(NODE_NAME)" }}{{ end }}
-apiVersion: apps/v1
-kind: DaemonSet
-metadata:
-  # The name is fixed, since two installers on one node would undo each other's work.
-  name: braid-installer
-  namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: braid-installer
-spec:
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: braid-installer
-  updateStrategy:
-    rollingUpdate:
-      maxUnavailable: 25%
-  template:
-    metadata:
-      labels:
-        app.kubernetes.io/name: braid-installer
-    spec:
-      {{- include "braid.placement" . | nindent 6 }}
+{{- /* The name is fixed, since two installers on one node would undo each other's work. */}}
+{{ include "braid.daemonSet" (list . "braid-installer") }}
       priorityClassName: {{ quote .Values.priorityClassName }}
       automountServiceAccountToken: {{ .Values.removeTaint }}
       {{- if .Values.removeTaint }}
       serviceAccountName: braid-installer
       {{- end }}
+      {{- with include "braid.otherReleases" . | fromJson }}
+      # These finish first, so a new node has every release before it loses its taint.
+      initContainers:
+        {{- range $name, $image := . }}
+        - name: {{ $name }}
+          image: {{ quote $image }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          args: [install, /host/nvidia, --beside]
+          resources: {{ toJson $.Values.resources }}
+          securityContext:
+            {{- include "braid.securityContext" (list 0) | nindent 12 }}
+          volumeMounts:
+            - {name: nvidia, mountPath: /host/nvidia}
+        {{- end }}
+      {{- end }}
       containers:
         - name: installer
-          image: {{ include "braid.image" . }}
+          image: {{ include "braid.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: {{ toJson $args }}
           {{- if .Values.removeTaint }}
           env:
@@ -43,11 +39,9 @@ spec:
               command: {{ concat (list "/braid-installer") $work (list "--check") | toJson }}
             periodSeconds: 10
             timeoutSeconds: 5
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
-            limits: {cpu: 200m, memory: 128Mi}
+          resources: {{ toJson .Values.resources }}
           securityContext:
-            {{- include "braid.root" list | nindent 12 }}
+            {{- include "braid.securityContext" (list 0) | nindent 12 }}
           volumeMounts:
             - {name: nvidia, mountPath: /host/nvidia}
       volumes:

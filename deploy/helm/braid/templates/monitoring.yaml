@@ -1,3 +1,8 @@
+{{- range list "podMonitor" "rules" "clusterPodMonitoring" "clusterRules" }}
+{{- if and (get $.Values.exporter .) (not $.Values.exporter.enabled) }}
+{{- fail (printf "exporter.%s has nothing to watch without exporter.enabled=true" .) }}
+{{- end }}
+{{- end }}
 {{- if .Values.exporter.podMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -23,6 +28,31 @@ metadata:
   name: braid
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson .Values.exporter.labels }}
+spec:
+  {{- .Files.Get "files/rules.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.exporter.clusterPodMonitoring }}
+---
+apiVersion: monitoring.googleapis.com/v1
+kind: ClusterPodMonitoring
+metadata:
+  name: braid-exporter
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: braid-exporter
+  endpoints:
+    - {port: metrics, interval: 30s}
+  targetLabels:
+    # By default the exporter's own `pod` would displace the job's.
+    metadata: [namespace]
+{{- end }}
+{{- if .Values.exporter.clusterRules }}
+---
+apiVersion: monitoring.googleapis.com/v1
+kind: ClusterRules
+metadata:
+  name: braid
 spec:
   {{- .Files.Get "files/rules.yaml" | nindent 2 }}
 {{- end }}
