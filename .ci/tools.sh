@@ -13,12 +13,22 @@ stop_if() { [[ $stage != "$1" ]] || exit 0; }
 # One failed download should not fail a run.
 retry() { "$@" || { sleep 10 && "$@"; } || { sleep 30 && "$@"; }; }
 
+# The tests start their own servers. Debian's packages start theirs unless this policy forbids it.
+without_services() (
+    policy=/usr/sbin/policy-rc.d
+    if [[ ! -e $policy ]]; then
+        trap 'rm "$policy"' EXIT
+        install /dev/stdin "$policy" <<<$'#!/bin/sh\nexit 101'
+    fi
+    DEBIAN_FRONTEND=noninteractive "$@"
+)
+
 debian() {
     local installed
     installed=$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed || true)
     if ((installed < $#)); then
         retry apt-get update -qq
-        DEBIAN_FRONTEND=noninteractive retry apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+        without_services retry apt-get install -qq -y --no-install-recommends "$@" >/dev/null
     fi
 }
 
@@ -68,6 +78,9 @@ use_release_tools() {
     # Cargo.toml keeps the plugin optimised.
     export CARGO_PROFILE_RELEASE_OPT_LEVEL=0
 }
+
+# Leaves PyTorch's folder in $prefix.
+use_pytorch() { conda_forge 'pytorch=2.8.0=cpu_generic*' python=3.11 numpy; }
 
 use_referee_tools() { debian gcc libc6-dev binutils iproute2 nftables; }
 

@@ -33,6 +33,15 @@ COMPLETIONS = {
     "zsh": "share/zsh/vendor-completions/_braid",
     "fish": "share/fish/vendor_completions.d/braid.fish",
 }
+DEBIAN = ROOT / "packaging/debian"
+# What the .deb alone holds, by its path under the root.
+DEB_FILES = {
+    "usr/lib/systemd/system/braid-exporter.service": (DEBIAN / "braid-exporter.service", READABLE),
+    "usr/lib/sysusers.d/braid.conf": (DEBIAN / "sysusers.conf", READABLE),
+    "usr/lib/tmpfiles.d/braid.conf": (DEBIAN / "tmpfiles.conf", READABLE),
+    "DEBIAN/postinst": (DEBIAN / "postinst", EXECUTABLE),
+    "DEBIAN/prerm": (DEBIAN / "prerm", EXECUTABLE),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +68,7 @@ class Project:
         return (
             f"Metadata-Version: 2.2\nName: {CRATE}\nVersion: {self.version}\n"
             f"Summary: {self.summary}\nLicense: {self.license}\n"
+            f"Description-Content-Type: text/markdown\n\n{(ROOT / 'README.md').read_text('utf-8')}"
         )
 
 
@@ -88,6 +98,14 @@ class Build:
     def command(self) -> Path:
         return self.folder / "braid"
 
+    def data_files(self) -> dict[str, tuple[Path, int]]:
+        """What every package holds besides the command: a source and a mode, by path under the prefix."""
+        return {
+            f"lib/braid/{LIBRARY}": (self.library, READABLE),
+            "share/braid/slurm/prolog": (ROOT / "deploy/slurm/prolog", EXECUTABLE),
+            "share/braid/slurm/train.sbatch": (ROOT / "deploy/slurm/train.sbatch", READABLE),
+        }
+
 
 def place(source: Path, destination: Path, mode: int) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -97,7 +115,8 @@ def place(source: Path, destination: Path, mode: int) -> None:
 
 def lay_out(build: Build, prefix: Path) -> None:
     place(build.command, prefix / "bin/braid", EXECUTABLE)
-    place(build.library, prefix / "lib/braid" / LIBRARY, READABLE)
+    for name, (source, mode) in build.data_files().items():
+        place(source, prefix / name, mode)
     (prefix / "lib/braid" / RCCL_LIBRARY).symlink_to(LIBRARY)
     for name, content in build.manual().items():
         (prefix / name).parent.mkdir(parents=True, exist_ok=True)
@@ -128,8 +147,9 @@ def deb(project: Project, build: Build, arch: str, glibc: str, out: Path) -> Pat
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch)
         lay_out(build, tree / "usr")
+        for name, (source, mode) in DEB_FILES.items():
+            place(source, tree / name, mode)
         kib = sum(file.stat().st_size for file in tree.rglob("*")) // 1024
-        (tree / "DEBIAN").mkdir()
         (tree / "DEBIAN/control").write_text(
             f"Package: {CRATE}\nVersion: {project.version}\nArchitecture: {arch}\n"
             f"Maintainer: {MAINTAINER}\nSection: net\nPriority: optional\nInstalled-Size: {kib}\n"
@@ -149,12 +169,12 @@ def wheel(project: Project, build: Build, platforms: list[str], out: Path) -> Pa
     path = out / f"{stem}-py3-none-{'.'.join(platforms)}.whl"
     tags = "".join(f"Tag: py3-none-{platform}\n" for platform in platforms)
     header = f"Wheel-Version: 1.0\nGenerator: {CRATE}\nRoot-Is-Purelib: false\n{tags}"
+    # A wheel cannot hold a link.
+    data = build.data_files() | {f"lib/braid/{RCCL_LIBRARY}": (build.library, READABLE)}
     entries = [
         (f"{stem}.data/scripts/braid", build.command.read_bytes(), EXECUTABLE),
-        (f"{stem}.data/data/lib/braid/{LIBRARY}", build.library.read_bytes(), READABLE),
-        # A wheel cannot hold a link.
-        (f"{stem}.data/data/lib/braid/{RCCL_LIBRARY}", build.library.read_bytes(), READABLE),
         *((f"{stem}.data/data/{name}", content, READABLE) for name, content in build.manual().items()),
+        *((f"{stem}.data/data/{name}", source.read_bytes(), mode) for name, (source, mode) in data.items()),
         (f"{stem}.dist-info/LICENSE", (ROOT / "LICENSE").read_bytes(), READABLE),
         (f"{stem}.dist-info/METADATA", project.python_metadata.encode(), READABLE),
         (f"{stem}.dist-info/WHEEL", header.encode(), READABLE),
