@@ -1,4 +1,6 @@
 //! Skips a test that lacks root or a tool, aloud. CI never skips.
+//!
+//! Cargo counts such a test as passed, so `run-tests` counts the lines that are written here.
 
 use std::io::Write;
 use std::path::PathBuf;
