@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -22,9 +23,6 @@ jobs:
       options: --privileged --init
     steps:
       - uses: actions/checkout@v4
-        with:
-          # The last release is built from the history.
-          fetch-depth: 0
       - uses: actions/cache@v4
         with:
           path: ~/.cache/braid-ci
