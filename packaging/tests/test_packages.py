@@ -17,6 +17,7 @@ LIBRARY = "lib/braid/libnccl-net-braid.so"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 MACHINES = {"x86_64": "X86-64", "aarch64": "AArch64"}
 LIBC_FAMILY = re.compile(r"(lib(c|m|dl|rt|pthread|util)|ld-linux-[\w-]+)\.so\.\d")
+README = (ROOT / "README.md").read_text()
 QEMU = ROOT / "packaging/with-qemu"
 
 
@@ -124,6 +125,10 @@ def test_tarball(tmp_path):
 
 def test_aarch64_programs_run_under_emulation(tmp_path):
     assert_all_reduces(QEMU, unpack_tarball("aarch64", tmp_path) / "bin/braid")
+    # The image's command must do with the image's own glibc.
+    assert "braid " in run(
+        "qemu-aarch64", "-L", DIST / "image/arm64", DIST / "image/arm64/braid", "--version"
+    )
     run(QEMU, DIST / "image/arm64/braid-installer", "install", tmp_path)
     assert (tmp_path / "braid/libnccl-net-braid.so").read_bytes() == (tmp_path / LIBRARY).read_bytes()
 
@@ -131,14 +136,14 @@ def test_aarch64_programs_run_under_emulation(tmp_path):
 def test_deb(tmp_path):
     # A root of its own, in which dpkg believes that this machine's libc is installed.
     (tmp_path / "var/lib/dpkg").mkdir(parents=True)
+    (tmp_path / "etc").mkdir()
     (tmp_path / "var/lib/dpkg/status").write_text(run("dpkg", "--status", "libc6"))
-    dpkg = ["dpkg", f"--root={tmp_path}", "--log=/dev/null"]
+    dpkg = ["dpkg", f"--root={tmp_path}", "--log=/dev/null", "--force-script-chrootless"]
     run(*dpkg, "--install", only("*_amd64.deb"))
     assert re.fullmatch(r"[\w ]+ <\S+@\S+>\s*", run("dpkg-deb", "--field", only("*_amd64.deb"), "Maintainer"))
     assert_finds_its_library(tmp_path / "usr")
     assert_all_reduces(tmp_path / "usr/bin/braid")
     assert_nccl_loads(tmp_path / "usr" / LIBRARY)
-    (tmp_path / "etc").mkdir(exist_ok=True)
     shutil.copy("/etc/ld.so.conf", tmp_path / "etc")
     shutil.copytree("/etc/ld.so.conf.d", tmp_path / "etc/ld.so.conf.d")
     run("/sbin/ldconfig", "-r", tmp_path)
@@ -149,6 +154,8 @@ def test_deb(tmp_path):
 
 def test_wheel(tmp_path):
     pip_install(only("*_x86_64.whl"), tmp_path)
+    (metadata,) = tmp_path.glob("lib/*/site-packages/nccl_net_braid-*/METADATA")
+    assert metadata.read_text().endswith("Content-Type: text/markdown\n\n" + README)
     assert_finds_its_library(tmp_path)
     assert_all_reduces(tmp_path / "bin/braid")
     assert_nccl_loads(tmp_path / LIBRARY)
@@ -157,7 +164,7 @@ def test_wheel(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def git_url(tmp_path_factory):
+def clone(tmp_path_factory):
     """A repository of the last commit, since CI's own checkout may be shallow or detached."""
     folder = tmp_path_factory.mktemp("repository")
     run("git", "-C", ROOT, "archive", "--output", folder / "source.tar", "HEAD")
@@ -166,7 +173,7 @@ def git_url(tmp_path_factory):
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "--all"], ["commit", "--no-verify", "--message=Source"]):
         run(*git, *step)
-    return folder.as_uri()
+    return folder
 
 
 @pytest.fixture
@@ -177,12 +184,22 @@ def shared_dependencies(monkeypatch):
     monkeypatch.setenv("CARGO_PROFILE_RELEASE_STRIP", "debuginfo")
 
 
-def test_pip_install_from_git(git_url, shared_dependencies, tmp_path):
-    pip_install(f"git+{git_url}", tmp_path)
+def test_the_readme_installs_from_git_and_nccl_runs_a_job_on_that(clone, shared_dependencies, tmp_path):
+    install, benchmark, _ = README.split("```sh\n")[1].split("\n```")[0].splitlines()
+    run(sys.executable, "-m", "venv", tmp_path)
+
+    def in_environment(line, folder="/"):
+        return run("bash", "-ec", f'source "$0/bin/activate"; cd "$1"; {line}', tmp_path, folder)
+
+    in_environment(install, clone)
     assert_finds_its_library(tmp_path)
-    assert_all_reduces(tmp_path / "bin/braid")
+    assert "# Out of bounds values : 0 OK" in in_environment(benchmark)
+    # The referee names the plugin as `braid run` has told it to.
+    names = ",".join(f"{name}=${name}" for name in ("NCCL_NET", "NCCL_NET_PLUGIN", "LD_LIBRARY_PATH"))
+    job = f'"{ROOT}/nccl-tests/referee/referee" --work job --job once "{tmp_path / LIBRARY},{names}"'
+    assert "all_reduces=" in in_environment(f"braid run -- sh -c '{job}'")
 
 
-def test_cargo_install_from_git(git_url, shared_dependencies, tmp_path):
-    run("cargo", "install", "--locked", "--git", git_url, "--root", tmp_path, "braid")
+def test_cargo_install_from_git(clone, shared_dependencies, tmp_path):
+    run("cargo", "install", "--locked", "--git", clone.as_uri(), "--root", tmp_path, "braid")
     assert_all_reduces(tmp_path / "bin/braid")
