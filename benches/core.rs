@@ -3,34 +3,37 @@
 #[path = "../tests/simulator/driver.rs"]
 pub mod driver;
 #[path = "../tests/allocation/hollow.rs"]
-mod hollow;
+pub mod hollow;
 #[path = "../tests/allocation/pair.rs"]
 mod pair;
 
 use std::hint::black_box;
 
-use criterion::{Criterion, criterion_group, criterion_main};
-use nccl_net_braid::protocol::Features;
-use nccl_net_braid::protocol::frame::{Chunk, Frame};
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use nccl_net_braid::protocol::MAX_CHUNK;
+use nccl_net_braid::protocol::wire::frame::{Chunk, Frame};
+use nccl_net_braid::protocol::wire::record::Records;
 use pair::Pair;
 
 fn framing(criterion: &mut Criterion) {
-    let frame = Frame::Data(Chunk {
-        message: 7,
-        total: 1 << 20,
-        offset: 4096,
-        len: 65536,
-        ring_at: 0,
-        wants_ack: true,
-    });
+    let chunk = Chunk { message: 7, total: 1 << 20, offset: 4096, len: 65536 };
+    let frame = Frame::Data { chunk, wire_len: chunk.len, wants_ack: true };
     criterion.bench_function("framing/encode and decode", |it| {
         it.iter(|| Frame::decode(&black_box(frame).encode()))
     });
 }
 
+fn protection(criterion: &mut Criterion) {
+    let (mut group, mut payload) = (criterion.benchmark_group("protection"), vec![7; MAX_CHUNK]);
+    group.throughput(Throughput::Bytes(MAX_CHUNK as u64));
+    for (name, records) in [("checksum", Records::clear(true)), ("encryption", Records::encrypted(&[1; _]))] {
+        group.bench_function(name, |it| it.iter(|| records.seal_payload(black_box(&mut payload))));
+    }
+}
+
 fn scheduling(criterion: &mut Criterion) {
     for flows in [1, 8] {
-        let mut pair = Pair::new(Features::ALL, flows);
+        let mut pair = Pair::new(flows);
         criterion.bench_function(&format!("scheduling/1 MiB over {flows} flows"), |it| {
             it.iter(|| pair.transfer(1 << 20))
         });
@@ -39,10 +42,10 @@ fn scheduling(criterion: &mut Criterion) {
 
 fn post_to_done(criterion: &mut Criterion) {
     for size in [8, 4 << 10, 128 << 10] {
-        let mut pair = Pair::new(Features::ALL, 1);
+        let mut pair = Pair::new(1);
         criterion.bench_function(&format!("post to done/{size} bytes"), |it| it.iter(|| pair.transfer(size)));
     }
 }
 
-criterion_group!(benches, framing, scheduling, post_to_done);
+criterion_group!(benches, framing, protection, scheduling, post_to_done);
 criterion_main!(benches);

@@ -7,7 +7,8 @@ pub mod hollow;
 
 use std::time::Duration;
 
-use nccl_net_braid::protocol::{Endpoint, Features, Loss, MAX_REQUESTS, Role, Time};
+use nccl_net_braid::protocol::wire::frame::{FIELD_BYTES, Frame};
+use nccl_net_braid::protocol::{Endpoint, Loss, MAX_REQUESTS, Role, Time};
 
 use hollow::{Hollow, HollowEnd, Socket};
 
@@ -17,8 +18,8 @@ pub struct Harness {
 }
 
 impl Harness {
-    pub fn new(role: Role, features: Features) -> Self {
-        Self { end: HollowEnd::new(role, features, 2, 4), now: Time::ZERO }
+    pub fn new(role: Role) -> Self {
+        Self { end: HollowEnd::new(role, 2, 4, Default::default()), now: Time::ZERO }
     }
 
     pub fn endpoint(&self) -> &Endpoint<Hollow> {
@@ -26,7 +27,7 @@ impl Harness {
     }
 
     pub fn accept(&mut self, rail: usize) {
-        self.end.sockets.backlog.push(rail);
+        self.end.call(rail, self.now);
         self.settle();
     }
 
@@ -61,6 +62,14 @@ impl Harness {
         self.settle();
     }
 
+    /// A frame with a good header, whatever its fields, and with the payload that they announce.
+    pub fn receive(&mut self, which: usize, fields: &[u8; FIELD_BYTES]) {
+        if let Some(socket) = self.socket(which) {
+            socket.receive(fields, Frame::decode(fields).map_or(0, |frame| frame.payload()));
+        }
+        self.settle();
+    }
+
     fn socket(&mut self, which: usize) -> Option<&mut Socket> {
         let open = &mut self.end.sockets.open;
         which.checked_rem(open.len()).map(|index| &mut open[index])
@@ -71,6 +80,6 @@ impl Harness {
         for socket in &mut self.end.sockets.open {
             socket.outgoing.take(usize::MAX, None);
         }
-        assert!(self.endpoint().done() <= self.endpoint().posted() && !self.endpoint().lends_buffers());
+        assert!(self.endpoint().done() <= self.endpoint().posted() && !self.endpoint().has_pins());
     }
 }

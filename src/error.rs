@@ -41,9 +41,7 @@ impl From<Failure> for Class {
                 Self::Remote
             }
             Failure::Exhausted(_) => Self::System,
-            Failure::Oversize(_) | Failure::Incompatible { .. } | Failure::BadBuffer | Failure::Abandoned => {
-                Self::Usage
-            }
+            Failure::Oversize(_) | Failure::WrongKey | Failure::BadBuffer | Failure::Abandoned => Self::Usage,
         }
     }
 }

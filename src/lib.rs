@@ -4,11 +4,12 @@
 
 pub mod abi;
 pub mod config;
+pub mod engine;
 pub mod host;
-pub mod io;
 pub mod protocol;
 pub mod telemetry;
 
+mod connect;
 mod error;
 mod plugin;
 mod sync;

@@ -1,13 +1,17 @@
-//! Checks the mailbox, by which threads hand each other flows and timers, in every interleaving
-//! with few preemptions.
+//! Checks the engine's hand-offs between threads, in every interleaving with few preemptions: the claim on a
+//! flow, the run queue with its sleepers, and the completions that `test` reads.
 
-#[path = "../src/io/mailbox.rs"]
-mod mailbox;
+#[path = "../src/engine/completions.rs"]
+pub mod completions;
+#[path = "../src/engine/run_queue.rs"]
+pub mod run_queue;
+#[path = "../src/engine/task.rs"]
+pub mod task;
 
 /// Takes the place of the plugin's module of this name.
 mod sync {
     pub use loom::sync::Mutex;
-    pub use loom::sync::atomic::AtomicBool;
+    pub use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence};
 
     pub fn lock<T>(mutex: &Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
         mutex.lock().unwrap()
@@ -18,109 +22,156 @@ use loom::cell::UnsafeCell;
 use loom::sync::{Arc, Condvar};
 use loom::thread;
 
-use crate::mailbox::Mailbox;
+use crate::completions::Completions;
+use crate::run_queue::RunQueue;
 use crate::sync::{Mutex, lock};
+use crate::task::{READABLE, TaskState, WOKEN};
 
-/// An event loop's mailbox, with a flag for its eventfd. loom reports a sleep that never ends as a deadlock.
-struct Address<T> {
-    mailbox: Mailbox<T>,
-    woken: Mutex<bool>,
-    waker: Condvar,
+/// Memory that only a hand-off protects. loom reports any access that is not ordered after the last.
+#[derive(Default)]
+struct Unguarded(UnsafeCell<u8>);
+
+impl Unguarded {
+    fn add(&self, bits: u8) -> u8 {
+        // SAFETY: loom checks that no other access overlaps.
+        self.0.with_mut(|value| unsafe {
+            *value |= bits;
+            *value
+        })
+    }
 }
 
-impl<T> Address<T> {
-    fn new() -> Arc<Self> {
-        Arc::new(Self { mailbox: Mailbox::default(), woken: Mutex::new(false), waker: Condvar::new() })
+#[derive(Default)]
+struct Flow {
+    state: TaskState,
+    handled: Unguarded,
+}
+
+/// An executor with a flag for its eventfd, each edge of which wakes one thread. loom reports a sleep that
+/// never ends as a deadlock.
+#[derive(Default)]
+struct Executor {
+    flows: [Flow; 2],
+    queue: RunQueue<usize>,
+    has_edge: Mutex<bool>,
+    edge: Condvar,
+}
+
+impl Executor {
+    fn schedule(&self, flow: usize, events: u8) {
+        if self.flows[flow].state.notify(events) {
+            self.queue.push(flow);
+        }
+        self.wake();
     }
 
     fn wake(&self) {
-        *lock(&self.woken) = true;
-        self.waker.notify_one();
-    }
-
-    fn send(&self, message: T) {
-        if self.mailbox.send(message) {
-            self.wake();
+        if self.queue.should_wake() {
+            *lock(&self.has_edge) = true;
+            self.edge.notify_one();
         }
     }
 
-    /// Turns and sleeps as a worker does, until it has `count` messages.
-    fn collect(&self, count: usize) -> Vec<T> {
-        let mut mail = Vec::new();
-        while mail.len() < count {
-            if self.mailbox.has_mail() {
-                self.mailbox.receive(&mut mail);
-            } else if self.mailbox.park() {
-                let mut woken = lock(&self.woken);
-                while !std::mem::take(&mut *woken) {
-                    woken = self.waker.wait(woken).unwrap();
+    /// A worker's loop, up to the next flow that it takes.
+    fn take(&self) -> usize {
+        loop {
+            if let Some(flow) = self.queue.pop() {
+                self.wake();
+                return flow;
+            }
+            let sleeps = self.queue.begin_sleep();
+            if sleeps {
+                let mut has_edge = lock(&self.has_edge);
+                while !std::mem::take(&mut *has_edge) {
+                    has_edge = self.edge.wait(has_edge).unwrap();
                 }
-                drop(woken);
-                self.mailbox.unpark();
-            } else {
-                // The hint of mail was stale, and loom must be told that this is a spin.
-                thread::yield_now();
+            }
+            self.queue.end_sleep();
+            if sleeps {
+                self.queue.handle_woken();
             }
         }
-        mail
+    }
+
+    /// Returns all the events that the flow has handled.
+    fn run(&self, index: usize) -> u8 {
+        let flow = &self.flows[index];
+        let handled = flow.handled.add(flow.state.take());
+        if !flow.state.release() {
+            self.queue.push(index);
+        }
+        handled
     }
 }
 
-/// Faults of this kind need two or three, and each one more multiplies the time.
-const PREEMPTIONS: usize = 3;
-
-fn model(check: impl Fn() + Send + Sync + 'static) {
+fn check(model: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(PREEMPTIONS);
-    builder.check(check);
+    builder.preemption_bound = Some(2);
+    builder.check(model);
 }
 
-fn meanwhile<T: 'static>(address: &Arc<Address<T>>, run: impl FnOnce(&Address<T>) + 'static) {
-    let address = address.clone();
-    thread::spawn(move || run(&address));
+fn spawn<S: 'static, T: 'static>(
+    shared: &Arc<S>,
+    run: impl FnOnce(&S) -> T + 'static,
+) -> thread::JoinHandle<T> {
+    let shared = shared.clone();
+    thread::spawn(move || run(&shared))
 }
 
 #[test]
-fn no_message_is_lost_and_no_sleeper_misses_one() {
-    model(|| {
-        let address = Address::new();
-        (0..2).for_each(|message| meanwhile(&address, move |address| address.send(message)));
-        let mut mail = address.collect(2);
-        mail.sort();
-        assert_eq!(mail, [0, 1]);
-    });
-}
-
-/// NCCL's thread cancels the background thread's sleep, and so takes on the duty of waking it.
-#[test]
-fn a_caller_that_takes_the_loop_back_does_not_swallow_a_wake_up() {
-    model(|| {
-        let address = Address::new();
-        meanwhile(&address, |address| address.send(7));
-        meanwhile(&address, |address| {
-            if address.mailbox.unpark() {
-                address.wake();
+fn a_flow_is_run_by_one_thread_at_a_time_and_loses_no_event() {
+    check(|| {
+        let executor = Arc::new(Executor::default());
+        let claim_and_run = |events| {
+            move |it: &Executor| {
+                if it.flows[0].state.notify(events) {
+                    it.run(0);
+                }
             }
-        });
-        assert_eq!(address.collect(1), [7]);
+        };
+        let threads = [WOKEN, READABLE].map(|events| spawn(&executor, claim_and_run(events)));
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        executor.queue.pop().map(|flow| executor.run(flow));
+        assert_eq!((executor.flows[0].handled.add(0), executor.queue.len()), (WOKEN | READABLE, 0));
     });
 }
 
 #[test]
-fn a_flow_passes_from_loop_to_loop_with_all_that_its_last_owner_wrote() {
-    // SAFETY: only the thread that last received the flow touches it, which is what loom checks.
-    let touch = |flow: &UnsafeCell<u32>| flow.with_mut(|count| unsafe { (*count += 1, *count).1 });
-    model(move || {
-        let [home, worker] = [(); 2].map(|()| Address::<Box<UnsafeCell<u32>>>::new());
-        let back = home.clone();
-        meanwhile(&worker, move |worker| {
-            let flow = worker.collect(1).remove(0);
-            touch(&flow);
-            back.send(flow);
+fn a_worker_never_sleeps_on_an_event() {
+    check(|| {
+        let executor = Arc::new(Executor::default());
+        let worker = spawn(&executor, |it| while it.run(it.take()) != WOKEN | READABLE {});
+        let other = spawn(&executor, |it| it.schedule(0, READABLE));
+        executor.schedule(0, WOKEN);
+        [worker, other].into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_worker_that_is_held_up_with_one_flow_leaves_the_next_to_another() {
+    check(|| {
+        let executor = Arc::new(Executor::default());
+        let workers = [(); 2].map(|()| spawn(&executor, Executor::take));
+        (0..2).for_each(|flow| executor.schedule(flow, WOKEN));
+        let [first, second] = workers.map(|worker| worker.join().unwrap());
+        assert_ne!(first, second);
+    });
+}
+
+#[test]
+fn a_request_is_seen_done_only_with_its_bytes_and_size_and_never_as_failed() {
+    check(|| {
+        let comm = Arc::new((Completions::<2>::default(), Unguarded::default()));
+        let worker = spawn(&comm, |(completions, buffer)| {
+            buffer.add(7);
+            completions.publish(1, |_| 9);
+            completions.fail();
         });
-        let flow = Box::new(UnsafeCell::new(0));
-        touch(&flow);
-        worker.send(flow);
-        assert_eq!(touch(&home.collect(1)[0]), 3);
+        let has_failed = comm.0.has_failed();
+        match comm.0.size(0) {
+            Some(size) => assert_eq!((size, comm.1.add(0)), (9, 7)),
+            None => assert!(!has_failed),
+        }
+        worker.join().unwrap();
     });
 }

@@ -4,14 +4,12 @@
 use std::time::Duration;
 
 use braid_fuzz::Harness;
-use nccl_net_braid::protocol::{Features, Role};
-
-static PAYLOAD: [u8; 1 << 16] = [0; _];
+use nccl_net_braid::protocol::Role;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&kind, mut input)) = input.split_first() else { return };
     let role = if kind & 1 == 0 { Role::Sender } else { Role::Receiver };
-    let mut end = Harness::new(role, if kind & 2 == 0 { Features::ALL } else { Features::NONE });
+    let mut end = Harness::new(role);
     end.accept(0);
     while let Some((&[step, amount], rest)) = input.split_first_chunk() {
         let (which, amount) = (usize::from(step / 8), usize::from(amount));
@@ -22,10 +20,14 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             2 => end.accept(which),
             3 if amount == 0 => end.close(),
             3 => end.lose(which),
-            4 => end.feed(which, &PAYLOAD[..(amount + 1) << 8]),
-            _ => {
+            4 => {
                 let (bytes, rest) = input.split_at(amount.min(input.len()));
                 end.feed(which, bytes);
+                input = rest;
+            }
+            _ => {
+                let Some((fields, rest)) = input.split_first_chunk() else { return };
+                end.receive(which, fields);
                 input = rest;
             }
         }

@@ -12,13 +12,14 @@ use braid_ffi::{
 
 use crate::protocol::Role;
 use crate::sync::lock;
+use crate::sys::per_process::PerProcess;
 
-static PROFILER: Mutex<net_profiler> = Mutex::new(None);
+static PROFILER: PerProcess<Mutex<net_profiler>> = PerProcess::new();
 
 /// # Safety
 /// `profiler` must be callable for as long as requests are posted and tested.
 pub(super) unsafe fn set(profiler: net_profiler) {
-    *lock(&PROFILER) = profiler;
+    *lock(PROFILER.get()) = profiler;
 }
 
 /// Returns the event's handle, or 0 if the profiler does not want it.
@@ -26,7 +27,7 @@ pub(super) unsafe fn set(profiler: net_profiler) {
 /// # Safety
 /// `parent` must be the non-null handle that NCCL passed with the request.
 pub(super) unsafe fn start(parent: *mut c_void, role: Role, fd: RawFd, length: usize) -> usize {
-    let Some(profiler) = *lock(&PROFILER) else { return 0 };
+    let Some(profiler) = *lock(PROFILER.get()) else { return 0 };
     let mut details = net_socket_event { kind: NET_PROFILE_SOCKET_EVENT, ..Default::default() };
     (details.socket.fd, details.socket.receiving, details.socket.length) =
         (fd, (role == Role::Receiver).into(), length);
@@ -42,7 +43,7 @@ pub(super) unsafe fn start(parent: *mut c_void, role: Role, fd: RawFd, length: u
 /// `event` must come from [`start`], and be stopped only once.
 pub(super) unsafe fn stop(event: usize) {
     if event != 0
-        && let Some(profiler) = { *lock(&PROFILER) }
+        && let Some(profiler) = { *lock(PROFILER.get()) }
     {
         let mut event = std::ptr::with_exposed_provenance_mut(event);
         // SAFETY: `set`'s caller guarantees the function, and ours `event`.

@@ -14,7 +14,7 @@ use super::guard::{borrow, guard, put};
 use super::profiler;
 use crate::error::{Class, Result};
 use crate::plugin::{self, Comm, Context, Listener};
-use crate::protocol::handle::HANDLE_BYTES;
+use crate::protocol::wire::handle::HANDLE_BYTES;
 use crate::telemetry::log;
 
 type Out = *mut *mut c_void;

@@ -3,22 +3,17 @@
 use std::ffi::{c_int, c_void};
 use std::fmt::Display;
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use braid_ffi::{NET_PTR_HOST, NET_RECEIVE_IS_POLLED, net_result};
 
 use super::guard::{borrow, guard, put};
 use super::profiler;
+use crate::engine::buffer::Buffer;
 use crate::error::{Class, Result};
 use crate::plugin::{Comm, Request};
 use crate::protocol::{MAX_MESSAGE, Region, Role};
-use crate::sys::buffer::Buffer;
 
 type Out = *mut *mut c_void;
-
-/// The room of every LL128 receive, unless `NCCL_LL128_BUFFSIZE` is set. Before 2.24, NCCL gives no
-/// other sign that its GPU polls the buffer.
-const LL128_SLOT: usize = 614_400;
 
 /// A size, which is an `int` in older versions and a `size_t` in newer ones.
 pub(super) trait Size: Copy + Display + TryInto<usize> {
@@ -34,21 +29,20 @@ impl Size for usize {
     const HAS_HINT: bool = true;
 }
 
-/// Host memory needs no registration. The handle only tells `dereg_mr` which requests use it.
+/// Host memory needs no registration. The handle only numbers the comm's buffers.
 pub(super) unsafe extern "C" fn reg_mr<S: Size>(
-    _comm: *mut c_void,
+    comm: *mut c_void,
     _data: *mut c_void,
     _size: S,
     kind: c_int,
     out: Out,
 ) -> net_result {
-    static NEXT_REGION: AtomicUsize = AtomicUsize::new(1);
     guard(|| {
         if kind != NET_PTR_HOST {
             return Err(Class::Usage.error("only host memory can be registered"));
         }
-        // SAFETY: NCCL passes a place for the handle.
-        unsafe { put(out, without_provenance_mut(NEXT_REGION.fetch_add(1, Relaxed))) }
+        // SAFETY: NCCL passes a comm that it has not closed, and a place for the handle.
+        unsafe { put(out, without_provenance_mut(borrow::<Comm>(comm, "comm")?.register())) }
     })
 }
 
@@ -128,7 +122,7 @@ pub(super) unsafe extern "C" fn irecv_v10<S: Size>(
         };
         // Room beyond the largest message is of no use, and no fault.
         let room = size.try_into().map_or_else(|_| checked(size), |room| Ok(room.min(MAX_MESSAGE)))?;
-        let is_polled = hint == Some(NET_RECEIVE_IS_POLLED) || room == LL128_SLOT;
+        let is_polled = hint == Some(NET_RECEIVE_IS_POLLED);
         // SAFETY: NCCL passes a comm, and a buffer that it lends until done.
         unsafe { put(out, post(comm, Role::Receiver, lent(data, room)?.polled(is_polled), region, parent)?) }
     })

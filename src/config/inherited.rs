@@ -29,8 +29,8 @@ const FIRST_CPU: &str = "Workers stay off the CPUs below it.";
 const RAISE_FIRST_CPU: Apply =
     |to, text| values::number(text, 0..=MAX_CPU).map(|cpu| to.first_cpu = to.first_cpu.max(cpu));
 const FOUND: &str = "Braid finds the number of flows and workers.";
-const CHUNKS: &str = "Chunks follow each flow's rate.";
-const EAGER: &str = "Every message up to 64 KiB goes in one write with its header.";
+const CHUNKS: &str = "Chunks follow the message and each flow's rate.";
+const EAGER: &str = "Every chunk goes in one write with its header.";
 const BUFFERS: &str =
     "Braid bounds what a flow holds, and a fixed buffer would turn the kernel's tuning off.";
 const POLLING: &str = "NCCL's own thread polls, and idle workers sleep.";

@@ -1,14 +1,16 @@
 //! Braid's settings. One table feeds parsing, the log, `braid check` and `docs/settings.md`.
 
 mod inherited;
+mod key_file;
 mod settings;
 mod values;
 
 pub use inherited::{INHERITED, Inherited};
+pub use key_file::read_key;
 pub use settings::{Io, Settings, ZeroCopy};
 pub use values::{cpu_list, duration};
 
-use crate::protocol::MAX_FLOWS;
+use crate::protocol::{Compression, MAX_FLOWS};
 use settings::Apply;
 
 /// The prefix of Braid's own variables.
@@ -30,6 +32,7 @@ pub struct Setting {
     apply: Apply,
 }
 
+const ENCRYPT: &str = "NCCL_BRAID_ENCRYPT";
 const SWITCH: &str = "1, 0, on, off, true or false";
 
 pub static TABLE: &[Setting] = &[
@@ -55,6 +58,45 @@ pub static TABLE: &[Setting] = &[
         apply: |to, text| values::or_word(text, "any", values::port_range).map(|range| to.port_range = range),
     },
     Setting {
+        name: "NCCL_BRAID_CHECKSUM",
+        default: "on",
+        accepts: SWITCH,
+        purpose: "Checks every payload, and resends one that is damaged. Headers are always checked. Off takes \
+                  effect where both ranks have it.",
+        apply: |to, text| values::switch(text).map(|on| to.checksum = on),
+    },
+    Setting {
+        name: ENCRYPT,
+        default: "auto",
+        accepts: "auto, on or off",
+        purpose: "Encrypts every flow. auto does where NCCL's own TLS may be on, or a key file is set. A comm is \
+                  encrypted if either of its ranks wants that.",
+        apply: |to, text| values::or_word(text, "auto", values::switch).map(|on| to.encrypt = on),
+    },
+    Setting {
+        name: "NCCL_BRAID_KEY_FILE",
+        default: "off",
+        accepts: "off, or the path of a file of up to 64 KiB",
+        purpose: "A secret that every rank has and NCCL's bootstrap never sees.",
+        apply: |to, text| {
+            to.key_file = (values::switch(text) != Some(false)).then(|| text.into());
+            Some(())
+        },
+    },
+    Setting {
+        name: "NCCL_BRAID_COMPRESS",
+        default: "auto",
+        accepts: "auto, on or off",
+        purpose: "Compresses without loss. auto does while the network is the limit, the data shrinks and both \
+                  ranks have time, and never on an encrypted comm.",
+        apply: |to, text| {
+            values::or_word(text, "auto", values::switch).map(|on| {
+                to.compression =
+                    on.map_or(Compression::Auto, |on| if on { Compression::On } else { Compression::Off });
+            })
+        },
+    },
+    Setting {
         name: "NCCL_BRAID_MAX_FLOWS",
         default: "64",
         accepts: "1 to 64",
@@ -66,8 +108,8 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_WORKERS",
         default: "auto",
         accepts: "auto, or 0 to 64",
-        purpose: "Threads that move bytes. auto sizes the pool from the CPU allowance and uses it when NCCL's \
-                  thread is the bottleneck; a number uses that many for every comm with large messages.",
+        purpose: "Threads that move large messages. auto is one less than the process's share of the CPUs, up to \
+                  16, and none below 3 CPUs.",
         apply: |to, text| {
             values::or_word(text, "auto", |text| values::number(text, 0..=MAX_WORKERS))
                 .map(|count| to.workers = count)
@@ -84,7 +126,7 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_PLACEMENT",
         default: "on",
         accepts: SWITCH,
-        purpose: "Gives a flow to the worker nearest the CPU that receives its packets.",
+        purpose: "Keeps a flow's workers on the NUMA node of its NIC.",
         apply: |to, text| values::switch(text).map(|on| to.placement = on),
     },
     Setting {
@@ -102,8 +144,8 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_ZEROCOPY",
         default: "auto",
         accepts: "auto, on or off",
-        purpose: "Sends large messages without copying them. auto decides for each flow, and copies where the \
-                  round trip is over 1 ms, or the kernel copies anyway or cannot pin the memory.",
+        purpose: "On sends large messages without copying them, where the kernel can pin the memory. auto copies, \
+                  since no gain has been measured on a NIC.",
         apply: |to, text| {
             values::or_word(text, "auto", values::switch).map(|on| {
                 to.zero_copy = on.map_or(ZeroCopy::Auto, |on| if on { ZeroCopy::On } else { ZeroCopy::Off });
@@ -145,7 +187,8 @@ pub static TABLE: &[Setting] = &[
         name: "NCCL_BRAID_LATENCY_US",
         default: "auto",
         accepts: "auto, microseconds, or a time such as 2ms, up to 1s",
-        purpose: "The network's one-way latency, as NCCL is told it. NCCL chooses algorithms by it.",
+        purpose: "The network's one-way latency, by which NCCL chooses algorithms. All ranks must agree. NCCL is \
+                  told it only if NCCL_PROTO rules out LL, which it would otherwise use for large messages.",
         apply: |to, text| {
             values::or_word(text, "auto", |text| values::microseconds(text, 0..=MAX_LATENCY_US))
                 .map(|micros| to.latency_us = micros.map(|micros| micros as u32))
@@ -160,6 +203,10 @@ impl Default for Settings {
             timeout: None,
             port_range: None,
             max_flows: 0,
+            checksum: true,
+            encrypt: None,
+            key_file: None,
+            compression: Compression::Auto,
             workers: None,
             cpus: None,
             first_cpu: 0,
@@ -210,9 +257,14 @@ impl Loaded {
         for &Setting { name, default, accepts, apply, .. } in TABLE {
             let Some(text) = value(name) else { continue };
             if loaded.apply(name, apply, &text).is_none() {
+                // A slip of the finger must not put data in clear.
+                let fallback = if name == ENCRYPT { "on" } else { default };
+                if fallback != default {
+                    loaded.apply(name, apply, fallback);
+                }
                 loaded
                     .warnings
-                    .push(format!("{name}={text:?} is not valid: it accepts {accepts}; using {default}"));
+                    .push(format!("{name}={text:?} is not valid: it accepts {accepts}; using {fallback}"));
             }
         }
         loaded
@@ -300,6 +352,12 @@ mod tests {
             assert_eq!(loaded.settings, Settings::default());
             assert!(loaded.warnings[0].contains(pair.0) && loaded.warnings[0].contains("accepts"));
         }
+    }
+
+    #[test]
+    fn a_bad_value_never_turns_encryption_off() {
+        let loaded = load(&[(ENCRYPT, "required")]);
+        assert!(loaded.settings.encrypt == Some(true) && loaded.warnings[0].ends_with("using on"));
     }
 
     #[test]

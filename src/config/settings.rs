@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::protocol::Compression;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
     Auto,
@@ -24,7 +26,12 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     pub port_range: Option<RangeInclusive<u16>>,
     pub max_flows: usize,
-    /// `None` leaves the count, and when to use them, to Braid.
+    pub checksum: bool,
+    /// `None` follows NCCL's own TLS and the key file.
+    pub encrypt: Option<bool>,
+    pub key_file: Option<PathBuf>,
+    pub compression: Compression,
+    /// `None` leaves the count to Braid.
     pub workers: Option<usize>,
     pub cpus: Option<Vec<usize>>,
     /// Workers stay off the CPUs below this one.

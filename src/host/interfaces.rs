@@ -19,6 +19,15 @@ pub struct Interface {
     pub netmask: IpAddr,
 }
 
+/// From how far an address can be reached.
+#[derive(PartialEq, PartialOrd)]
+enum Scope {
+    Host,
+    Link,
+    Private,
+    Global,
+}
+
 impl Interface {
     /// The name without an address label, as in `eth0:1`.
     pub fn device(&self) -> &str {
@@ -50,6 +59,29 @@ impl Interface {
     /// Whether another host could dial it without knowing which link it is on.
     pub(crate) fn can_be_offered(&self) -> bool {
         !self.address.is_loopback() && (self.address.is_ipv4() || !self.is_link_local())
+    }
+
+    /// Whether a job on the `chosen` address may move here. Rules that guard that address may not cover one
+    /// of wider scope, nor a global one of the other family.
+    pub(crate) fn may_stand_in_for(&self, chosen: &Self) -> bool {
+        let is_same_family = self.address.is_ipv4() == chosen.address.is_ipv4();
+        self.scope() <= chosen.scope() && (is_same_family || self.scope() < Scope::Global)
+    }
+
+    fn scope(&self) -> Scope {
+        // 100.64.0.0/10, which clouds give to pods.
+        let is_shared = |octets: [u8; 4]| octets[0] == 100 && octets[1] >> 6 == 1;
+        match self.address {
+            address if address.is_loopback() => Scope::Host,
+            _ if self.is_link_local() => Scope::Link,
+            IpAddr::V4(address)
+                if address.is_private() || address.is_documentation() || is_shared(address.octets()) =>
+            {
+                Scope::Private
+            }
+            IpAddr::V6(address) if address.is_unique_local() => Scope::Private,
+            _ => Scope::Global,
+        }
     }
 
     pub fn is_link_local(&self) -> bool {
@@ -242,6 +274,18 @@ mod tests {
     #[test]
     fn a_global_address_wins_over_a_link_local_one() {
         assert_eq!(select(&host(), &[("FAMILY", "AF_INET6")]), "eth0=2001:db8::1 ");
+    }
+
+    #[test]
+    fn no_address_of_wider_scope_stands_in() {
+        let at = |address: &str| Interface { address: address.parse().unwrap(), ..host().remove(0) };
+        let others = ["169.254.0.9", "10.0.0.9", "100.64.0.9", "fd00::9", "11.0.0.9", "2001:db8::9"];
+        let allowed = |chosen| others.map(|other| u8::from(at(other).may_stand_in_for(&at(chosen))));
+        assert_eq!(allowed("127.0.0.1"), [0, 0, 0, 0, 0, 0]);
+        assert_eq!(allowed("169.254.0.1"), [1, 0, 0, 0, 0, 0]);
+        assert_eq!(allowed("172.16.0.1"), [1, 1, 1, 1, 0, 0]);
+        assert_eq!(allowed("11.0.0.1"), [1, 1, 1, 1, 1, 0]);
+        assert_eq!(allowed("2001:db8::1"), [1, 1, 1, 1, 0, 1]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod cpus;
 pub mod interfaces;
+pub(crate) mod nccl_tls;
 pub mod nic;
 pub(crate) mod route;
 pub(crate) mod routing_table;

@@ -14,6 +14,8 @@ const ETHERNET_CLASS: &str = "0x0200";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Nic {
     pub speed_mbit: u32,
+    /// Only where NCCL's Socket gives the same. A card that is traced or guessed may add a CPU to NCCL's
+    /// topology, on which 2.23 to 2.26 crash.
     pub pci_path: Option<PathBuf>,
     pub numa_node: Option<usize>,
     /// The hardware address, or for want of one the interface's index.
@@ -42,8 +44,7 @@ impl Nic {
             octets.split(':').fold(0, |guid, octet| guid << 8 | u64::from_str_radix(octet, 16).unwrap_or(0));
         Self {
             speed_mbit: speed(&folder).into_iter().chain(of_ports).min().unwrap_or(UNKNOWN_SPEED_MBIT),
-            // Any port of a bond carries its traffic, but of several hidden NICs perhaps only one does.
-            pci_path: functions.first().filter(|_| functions.len() == 1 || !ports.is_empty()).cloned(),
+            pci_path: folder.join("device").canonicalize().ok().filter(|device| functions.contains(device)),
             numa_node: nodes.first().filter(|_| nodes.len() == 1).copied().flatten(),
             guid: if address == 0 { interface.index.into() } else { address },
         }
@@ -105,20 +106,17 @@ fn hidden_functions(sysfs: &Path) -> BTreeSet<PathBuf> {
     functions.filter(|function| read(function, "class").starts_with(ETHERNET_CLASS)).collect()
 }
 
-/// The host's RDMA devices. NCCL prefers any plugin to them.
+/// The host's RDMA devices, but for those whose ports are all down. NCCL prefers any plugin to them.
 pub fn rdma_devices() -> Vec<String> {
-    let devices = entries(Path::new("/sys/class/infiniband"));
+    let is_down = |device: &fs::DirEntry| {
+        let states: Vec<_> =
+            entries(&device.path().join("ports")).map(|port| read(&port.path(), "state")).collect();
+        !states.is_empty() && states.iter().all(|state| state.ends_with("DOWN"))
+    };
+    let devices = entries(Path::new("/sys/class/infiniband")).filter(|device| !is_down(device));
     let mut names: Vec<_> = devices.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     names.sort();
     names
-}
-
-/// The bytes that the interfaces with these names have sent. `/sys` may show another namespace's.
-pub(crate) fn bytes_sent(is_wanted: impl Fn(&str) -> bool) -> Option<u64> {
-    const SENT_BYTES_COLUMN: usize = 8;
-    let table = fs::read_to_string("/proc/thread-self/net/dev").ok()?;
-    let rows = table.lines().filter_map(|row| row.split_once(':')).filter(|(name, _)| is_wanted(name.trim()));
-    rows.map(|(_, counts)| counts.split_whitespace().nth(SENT_BYTES_COLUMN)?.parse::<u64>().ok()).sum()
 }
 
 #[cfg(test)]
@@ -189,13 +187,13 @@ mod tests {
             ("eth0", 25_000, Some("a"), &[], "25000 a Some(1)"),
             ("eth1", 25_000, Some("b"), &[], "25000 b Some(1)"),
             ("eth2", 1000, Some("c"), &[], "1000 c Some(0)"),
-            ("virtio", -1, Some("d/virtio2"), &[], "10000 d None"),
+            ("virtio", -1, Some("d/virtio2"), &[], "10000 - None"),
             ("veth", 10_000, None, &[], "10000 - None"),
-            ("bond", 50_000, None, &["eth0", "eth1"], "50000 a Some(1)"),
-            ("standby", 25_000, None, &["eth0", "eth2"], "25000 a None"),
-            ("vlan", -1, None, &["bond"], "50000 a Some(1)"),
-            ("bridge", 10_000, None, &["veth", "eth2"], "1000 c Some(0)"),
-            ("synthetic", 25_000, Some("vmbus"), &["eth1"], "25000 b Some(1)"),
+            ("bond", 50_000, None, &["eth0", "eth1"], "50000 - Some(1)"),
+            ("standby", 25_000, None, &["eth0", "eth2"], "25000 - None"),
+            ("vlan", -1, None, &["bond"], "50000 - Some(1)"),
+            ("bridge", 10_000, None, &["veth", "eth2"], "1000 - Some(0)"),
+            ("synthetic", 25_000, Some("vmbus"), &["eth1"], "25000 - Some(1)"),
             ("xen", 2000, Some("vif"), &[], "2000 - None"),
         ];
         for (name, speed, device, lower, expected) in interfaces {
@@ -211,7 +209,7 @@ mod tests {
     fn a_container_learns_what_its_hosts_cards_have_in_common() {
         let hosts: [(&[(&str, i32)], &str); 4] = [
             (&[], "10000 - None"),
-            (&[("a", 1)], "10000 a Some(1)"),
+            (&[("a", 1)], "10000 - Some(1)"),
             (&[("a", 1), ("b", 1)], "10000 - Some(1)"),
             (&[("a", 0), ("b", 1)], "10000 - None"),
         ];

@@ -1,20 +1,24 @@
 //! A comm as NCCL holds it, and its requests.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
 use crossbeam_utils::Backoff;
 
 use super::context::Context;
 use super::directory::Pairing;
+use super::lifecycle;
+use crate::engine::buffer::Buffer;
+use crate::engine::supervisor::DRAIN_POLL;
 use crate::error::{Class, Error, Result};
-use crate::io::connection::Connection;
-use crate::io::event_loop::{DRAIN_POLL, EventLoop};
-use crate::protocol::{Failure, MAX_REQUESTS, Region, Role, Time};
+use crate::protocol::{Endpoint, Failure, MAX_REQUESTS, Region, Role, Time};
 use crate::sync::lock;
-use crate::sys::buffer::Buffer;
 use crate::sys::clock;
+
+/// NCCL registers a comm's buffers in the order LL, LL128, Simple, and may leave out the first two. The GPU
+/// polls all but Simple's.
+const PROTOCOLS: usize = 3;
 
 /// A request from its post until `test` reports it done.
 #[derive(Clone, Copy, Debug)]
@@ -44,8 +48,8 @@ pub(crate) struct Request {
 pub(crate) struct Comm {
     context: Arc<Context>,
     pairing: Arc<Pairing>,
-    /// The loop of the thread that first posted.
-    home: OnceLock<Arc<EventLoop>>,
+    /// How many buffers have been registered.
+    regions: AtomicUsize,
     requests: [Request; MAX_REQUESTS],
     /// The next request's number. Locked for the whole post, which keeps the numbers in step.
     posted: Mutex<u64>,
@@ -58,11 +62,20 @@ impl Comm {
         Arc::new_cyclic(|comm| Self {
             context,
             pairing,
-            home: OnceLock::new(),
+            regions: AtomicUsize::new(0),
             requests: std::array::from_fn(|_| Request { comm: comm.clone(), pending: Mutex::new(None) }),
             posted: Mutex::new(0),
             warned: AtomicBool::new(false),
         })
+    }
+
+    /// Returns the number of a new region, from 1.
+    pub fn register(&self) -> usize {
+        let region = self.regions.fetch_add(1, Relaxed) + 1;
+        if region == 1 {
+            lifecycle::watch_exit();
+        }
+        region
     }
 
     /// `None` when every place is taken; NCCL tries again. `start_event` is told a descriptor.
@@ -75,7 +88,7 @@ impl Comm {
     ) -> Result<Option<&Request>> {
         self.context.check_process()?;
         let connection = &self.pairing.connection;
-        if role != connection.role {
+        if role != connection.link.role {
             return Err(Class::Usage.error("a send was posted to a receive comm, or the reverse"));
         }
         let mut posted = lock(&self.posted);
@@ -85,9 +98,10 @@ impl Comm {
             return Ok(None);
         }
         let event = start_event
-            .map_or(0, |start| start(connection.flows().first().map_or(-1, |(_, socket)| socket.raw())));
-        let home = self.home.get_or_init(|| self.context.runtime.reactor.bring_home(connection));
-        let posted_at = home.post(connection, buffer);
+            .map_or(0, |start| start(connection.flows().first().map_or(-1, |it| it.socket().raw())));
+        let is_polled =
+            buffer.is_polled() || (1..self.regions.load(Relaxed).min(PROTOCOLS)).contains(&region);
+        let posted_at = connection.post(buffer.polled(is_polled && role == Role::Receiver));
         *place =
             Some(Pending { number: *posted, size: buffer.size(), region, posted_at, event, failed: None });
         *posted += 1;
@@ -98,9 +112,10 @@ impl Comm {
     /// is being aborted, and what is pending fails, though its first sends may arrive.
     pub fn deregister(&self, region: usize) {
         if self.context.check_process().is_ok() {
-            let done = self.pairing.connection.done();
+            let done = self.pairing.connection.completions.done();
             if self.pending().any(|pending| pending.region == region && pending.number >= done) {
-                self.abandon(Connection::salvage_and_close);
+                self.pairing.connection.keep_pending_sends();
+                self.abandon();
             }
         }
     }
@@ -108,7 +123,7 @@ impl Comm {
     /// A buffer that was not deregistered may have been freed, so this copies none.
     pub fn close(self: Arc<Self>) {
         if self.context.check_process().is_ok() {
-            self.abandon(Connection::close);
+            self.abandon();
             self.pairing.close();
             self.context.handle_closed(&self.pairing);
         } else {
@@ -117,12 +132,12 @@ impl Comm {
     }
 
     /// Gives up what is pending, and returns once neither a thread nor the kernel can use its buffers.
-    fn abandon(&self, close: fn(&Connection) -> bool) {
+    fn abandon(&self) {
         let (connection, backoff) = (&self.pairing.connection, Backoff::new());
-        let was_pending = close(connection);
-        // The farewell leaves now, and not when the background thread comes by.
+        let was_pending = connection.close();
+        // The farewell leaves now, and not when the supervisor comes by.
         loop {
-            self.home.get().map(|home| home.try_turn());
+            self.context.runtime.engine.run_callers_flows(false);
             if !(was_pending && connection.holds_buffers()) {
                 return;
             }
@@ -137,12 +152,11 @@ impl Comm {
 
     /// The error for a request that will never be done. Only the comm's first is logged.
     fn error(&self, failure: Option<Failure>) -> Error {
-        let done = self.pairing.connection.done();
+        let done = self.pairing.connection.completions.done();
         let waiting: Vec<_> = self.pending().filter(|pending| pending.number >= done).collect();
         let since = waiting.iter().map(|pending| pending.posted_at).min().unwrap_or_else(clock::now);
         let (count, bytes) = (waiting.len(), waiting.iter().map(|pending| pending.size).sum::<usize>());
-        let kind =
-            if self.pairing.connection.role == Role::Sender { "send(s) of" } else { "receive(s) of up to" };
+        let kind = if self.pairing.connection.sends() { "send(s) of" } else { "receive(s) of up to" };
         let seconds = clock::now().saturating_sub(since).as_secs_f64();
         let mut error = explain(
             &self.pairing,
@@ -165,7 +179,7 @@ pub(super) fn explain(pairing: &Pairing, failure: Option<Failure>, pending: &str
         Some(Failure::Exhausted(errno)) => remedy(Some(errno)),
         _ => "",
     };
-    class.error(format!("{} failed: {cause}{remedy}; {pending}", pairing.connection.label))
+    class.error(format!("{} failed: {cause}{remedy}; {pending}", pairing.connection.link.label))
 }
 
 /// What the operator can do about a shortage of descriptors.
@@ -187,26 +201,23 @@ impl Request {
         if let Some(class) = pending.failed {
             return Err(class.silent());
         }
-        let connection = &comm.pairing.connection;
-        if let Some(home) = comm.home.get().filter(|_| pending.number >= connection.done()) {
-            home.poll(connection);
+        let (connection, completions) = (&comm.pairing.connection, &comm.pairing.connection.completions);
+        if completions.size(pending.number).is_none() {
+            connection.poll();
         }
-        if pending.number >= connection.done() && !connection.may_have_failed() {
+        // Read first, since the requests that are done are published before a failure.
+        let has_failed = completions.has_failed();
+        if let Some(received) = completions.size(pending.number) {
+            *lock(&self.pending) = None;
+            let size = if connection.sends() { pending.size } else { received };
+            return Ok(Some(Completion { size, event: pending.event }));
+        }
+        // The caller may reuse a buffer once its request has failed.
+        if !has_failed || connection.holds_buffers() {
             return Ok(None);
         }
-        match connection.outcome(pending.number) {
-            Some(Ok(size)) => {
-                *lock(&self.pending) = None;
-                Ok(Some(Completion { size: size.unwrap_or(pending.size), event: pending.event }))
-            }
-            Some(Err(None)) => Ok(None),
-            // The caller may reuse a buffer once its request has failed.
-            _ if connection.holds_buffers() => Ok(None),
-            failed => {
-                let error = comm.error(failed.and_then(|outcome| outcome.err().flatten()));
-                *lock(&self.pending) = Some(Pending { failed: Some(error.class), ..pending });
-                Err(error)
-            }
-        }
+        let error = comm.error(connection.inspect(Endpoint::failure).flatten());
+        *lock(&self.pending) = Some(Pending { failed: Some(error.class), ..pending });
+        Err(error)
     }
 }

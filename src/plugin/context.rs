@@ -8,7 +8,8 @@ use super::directory::Pairing;
 use super::monitor;
 use super::runtime::Runtime;
 use crate::error::{Class, Result};
-use crate::protocol::{Endpoint, Role};
+use crate::protocol::Endpoint;
+use crate::protocol::wire::record::Protection;
 use crate::sync::lock;
 use crate::telemetry::log;
 use crate::telemetry::stats::Counters;
@@ -31,13 +32,26 @@ pub(crate) struct Context {
     /// NCCL's name for the communicator; `None` in ABIs that have one context for all.
     pub(super) communicator: Option<u64>,
     pub(super) traffic_class: Option<u8>,
+    pub(super) protection: Protection,
     ledger: Mutex<Ledger>,
 }
 
 impl Context {
-    pub(super) fn new(runtime: Arc<Runtime>, communicator: Option<u64>, traffic_class: Option<u8>) -> Self {
+    pub(super) fn new(
+        runtime: Arc<Runtime>,
+        communicator: Option<u64>,
+        traffic_class: Option<u8>,
+        protection: Protection,
+    ) -> Self {
         static ID: AtomicU64 = AtomicU64::new(0);
-        Self { id: ID.fetch_add(1, Relaxed), runtime, communicator, traffic_class, ledger: Mutex::default() }
+        Self {
+            id: ID.fetch_add(1, Relaxed),
+            runtime,
+            communicator,
+            traffic_class,
+            protection,
+            ledger: Mutex::default(),
+        }
     }
 
     pub(super) fn check_process(&self) -> Result<()> {
@@ -51,8 +65,7 @@ impl Context {
 
     pub(super) fn handle_closed(&self, pairing: &Pairing) {
         let mut ledger = lock(&self.ledger);
-        let side =
-            if pairing.connection.role == Role::Sender { &mut ledger.sent } else { &mut ledger.received };
+        let side = if pairing.connection.sends() { &mut ledger.sent } else { &mut ledger.received };
         *side += &monitor::counters(&pairing.connection);
         side.bytes += pairing.connection.inspect(Endpoint::unconfirmed_bytes).unwrap_or_default();
         (ledger.open, ledger.closed) = (ledger.open - 1, ledger.closed + 1);
@@ -60,7 +73,7 @@ impl Context {
         if ledger.open == 0 && self.communicator.is_none() {
             self.summarize(&std::mem::take(&mut *ledger));
             drop(ledger);
-            let is_sender = |it: &Pairing| it.terms.context == self.id && it.connection.role == Role::Sender;
+            let is_sender = |it: &Pairing| it.terms.context == self.id && it.connection.sends();
             self.runtime.wait_until_settled(is_sender, FINALIZE_PATIENCE);
         }
     }

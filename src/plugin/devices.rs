@@ -5,12 +5,13 @@ use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, MutexGuard};
 
-use crate::config::Settings;
+use crate::config::{self, Settings};
 use crate::error::{Class, Result};
 use crate::host::interfaces::Interface;
 use crate::host::nic::Nic;
 use crate::host::route::Netdev;
 use crate::sync::lock;
+use crate::sys::per_process::PerProcess;
 
 /// Each further address costs a listener, and a handle holds about this many.
 const MOST_FURTHER: usize = 8;
@@ -40,9 +41,8 @@ pub(crate) struct Devices {
 
 /// They outlast every communicator, since NCCL keeps their numbers.
 pub(super) fn devices() -> MutexGuard<'static, Devices> {
-    static DEVICES: Mutex<Devices> =
-        Mutex::new(Devices { list: Vec::new(), physical: 0, listed: 0, offered: Vec::new() });
-    lock(&DEVICES)
+    static DEVICES: PerProcess<Mutex<Devices>> = PerProcess::new();
+    lock(DEVICES.get())
 }
 
 pub(crate) fn with_devices<T>(run: impl FnOnce(&mut Devices) -> Result<T>) -> Result<T> {
@@ -75,8 +75,9 @@ impl Devices {
     /// IPv6, which takes more of the handle.
     pub fn further(&self, index: i32) -> Vec<Interface> {
         let own = || self.get(index).into_iter().flat_map(|it| &it.netdevs).map(|it| &it.interface);
-        let mut further: Vec<_> =
-            self.offered.iter().filter(|it| own().all(|own| own.address != it.address)).cloned().collect();
+        let is_further =
+            |it: &&Interface| own().all(|own| own.address != it.address && it.may_stand_in_for(own));
+        let mut further: Vec<_> = self.offered.iter().filter(is_further).cloned().collect();
         further.sort_by_key(|it| (own().all(|own| own.index != it.index), it.address.is_ipv6()));
         further.truncate(MOST_FURTHER);
         further
@@ -141,10 +142,20 @@ fn physical(index: usize, interface: &Interface, given: &Settings) -> Device {
         guid: nic.guid,
         speed_mbit: given.speed_mbit.unwrap_or(nic.speed_mbit),
         // Never measured: NCCL's ranks do not compare latencies, and hang if they choose different algorithms.
-        latency_us: given.latency_us.unwrap_or(0),
+        latency_us: given.latency_us.filter(|_| rules_out_ll(config::variable("NCCL_PROTO"))).unwrap_or(0),
         members: vec![index],
         netdevs: vec![Netdev { interface: interface.clone(), numa_node: nic.numa_node }],
     }
+}
+
+/// NCCL charges the latency twice to Simple and once to LL, so a true one would move large collectives to LL,
+/// which doubles their bytes. A list for single collectives, with a colon, may allow LL for others.
+pub(super) fn rules_out_ll(protocols: Option<String>) -> bool {
+    protocols.is_some_and(|list| {
+        let names_ll =
+            list.trim_start_matches('^').split(',').any(|name| name.trim().eq_ignore_ascii_case("LL"));
+        !list.contains([':', ';']) && names_ll == list.starts_with('^')
+    })
 }
 
 fn keep(text: &[u8]) -> &'static CStr {

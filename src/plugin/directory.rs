@@ -1,15 +1,17 @@
-//! Finds a comm by its token, from `listen` or the first `connect` until its farewell is over.
+//! Finds a comm by its listen, from `listen` or the first `connect` until its farewell is over.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use crate::engine::Engine;
+use crate::engine::connection::Connection;
+use crate::engine::link::Ends;
 use crate::host::interfaces::Interface;
 use crate::host::route::{Netdev, Planner};
 use crate::host::routing_table::next_hop;
-use crate::io::connection::{Connection, Ends};
-use crate::io::reactor::Reactor;
-use crate::protocol::handle::{Handle, Nonce, Token, Trailer};
+use crate::protocol::wire::handle::{Handle, Token};
+use crate::protocol::wire::handshake::{CommId, HELLO_BYTES, Hello, ListenId, Secret, Welcome};
 use crate::protocol::{Endpoint, Role};
 use crate::sync::lock;
 
@@ -20,11 +22,11 @@ const ABANDONED_AFTER_SWEEPS: u32 = 120;
 const BACKLOG: usize = 128;
 
 /// This side of a comm, as known before there is a peer.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Terms {
     pub context: u64,
     pub handle: Handle,
-    pub trailer: Trailer,
+    pub secret: Secret,
     pub device: String,
     pub netdevs: Vec<Netdev>,
     pub traffic_class: Option<u8>,
@@ -40,18 +42,24 @@ pub(crate) struct Pairing {
 }
 
 impl Pairing {
-    fn new(directory: &Directory, terms: Terms, peer: Handle, peers_trailer: &Trailer) -> Arc<Self> {
+    /// Of the two ends' protections, the comm has the stronger.
+    fn new(directory: &Directory, terms: Terms, role: Role, comm: CommId, peer: Handle) -> Arc<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let planner = Planner { all: &directory.addresses, next_hop };
-        let verb = if terms.handle.role == Role::Sender { "sending to" } else { "receiving from" };
+        let verb = if role == Role::Sender { "sending to" } else { "receiving from" };
         let ends = Ends {
-            handle: terms.handle.clone(),
-            trailer: terms.trailer.clone(),
-            rails: planner.rails(&terms.netdevs, &peer.addresses, &peers_trailer.further),
+            role,
+            comm,
+            handle: Handle {
+                protection: terms.handle.protection.max(peer.protection),
+                ..terms.handle.clone()
+            },
+            secret: terms.secret.clone(),
+            rails: planner.rails(&terms.netdevs, &peer.addresses, &peer.further),
             label: format!("{verb} {} ({}) on {}", peer.host, peer.addresses[0], terms.device),
             traffic_class: terms.traffic_class,
         };
-        let (serial, connection) = (SERIAL.fetch_add(1, Relaxed), directory.reactor.connection(ends));
+        let (serial, connection) = (SERIAL.fetch_add(1, Relaxed), directory.engine.connection(ends));
         Arc::new(Self { serial, terms, peer, connection, closed: false.into() })
     }
 
@@ -65,7 +73,7 @@ struct Listen {
     terms: Terms,
     waiting: VecDeque<Arc<Pairing>>,
     /// A late flow of a comm that has ended must not make another.
-    seen: HashSet<Nonce>,
+    seen: HashSet<CommId>,
     /// Sweeps since an `accept` last found nobody; `None` if NCCL is not waiting for one.
     neglect: Option<u32>,
 }
@@ -78,10 +86,10 @@ struct Connect {
 
 #[derive(Default)]
 struct Tables {
-    listens: HashMap<Token, Listen>,
+    listens: HashMap<ListenId, Listen>,
     connects: HashMap<Token, Connect>,
     /// Keyed by role too, since both ends of a comm may be in one process.
-    pairings: HashMap<(Token, Nonce, Role), Arc<Pairing>>,
+    pairings: HashMap<(ListenId, CommId, Role), Arc<Pairing>>,
 }
 
 impl Tables {
@@ -98,49 +106,45 @@ impl Tables {
 
 pub(crate) struct Directory {
     tables: Mutex<Tables>,
-    reactor: Arc<Reactor>,
+    engine: Arc<Engine>,
     /// Every address of this host.
     pub addresses: Vec<Interface>,
 }
 
 impl Directory {
-    pub fn new(reactor: Arc<Reactor>, addresses: Vec<Interface>) -> Self {
-        Self { tables: Mutex::default(), reactor, addresses }
+    pub fn new(engine: Arc<Engine>, addresses: Vec<Interface>) -> Self {
+        Self { tables: Mutex::default(), engine, addresses }
     }
 
     pub fn listen(&self, terms: Terms) {
         let listen = Listen { terms, waiting: VecDeque::new(), seen: HashSet::new(), neglect: None };
-        lock(&self.tables).listens.insert(listen.terms.handle.token, listen);
+        lock(&self.tables).listens.insert(listen.terms.secret.id, listen);
     }
 
     /// `None` if the listen was given up, and `Some(None)` while no peer has come.
-    pub fn accept(&self, token: Token) -> Option<Option<Arc<Pairing>>> {
+    pub fn accept(&self, id: ListenId) -> Option<Option<Arc<Pairing>>> {
         let mut tables = lock(&self.tables);
-        let listen = tables.listens.get_mut(&token)?;
+        let listen = tables.listens.get_mut(&id)?;
         listen.neglect = listen.waiting.is_empty().then_some(0);
         Some(listen.waiting.pop_front())
     }
 
-    pub fn stop_listening(&self, token: Token) {
-        let listen = lock(&self.tables).listens.remove(&token);
+    pub fn stop_listening(&self, id: ListenId) {
+        let listen = lock(&self.tables).listens.remove(&id);
         listen.iter().flat_map(|listen| &listen.waiting).for_each(|pairing| pairing.close());
     }
 
-    /// `None` if the handle is used up, as one of release 0.1.0 is by its first comm.
-    pub fn dial(&self, terms: Terms, peer: Handle, peers_trailer: &Trailer) -> Option<Arc<Pairing>> {
-        let (token, nonce) = (terms.handle.token, terms.trailer.nonce);
+    pub fn dial(&self, terms: Terms, comm: CommId, peer: Handle) -> Arc<Pairing> {
+        let (token, id) = (terms.handle.token, terms.secret.id);
         // Made under the lock, so that the peer cannot call back before the comm is listed.
         let mut tables = lock(&self.tables);
         if let Some(connect) = tables.connects.get(&token) {
-            return Some(connect.pairing.clone());
+            return connect.pairing.clone();
         }
-        if tables.pairings.contains_key(&(token, nonce, Role::Sender)) {
-            return None;
-        }
-        let pairing = Pairing::new(self, terms, peer, peers_trailer);
-        tables.pairings.insert((token, nonce, Role::Sender), pairing.clone());
+        let pairing = Pairing::new(self, terms, Role::Sender, comm, peer);
+        tables.pairings.insert((id, comm, Role::Sender), pairing.clone());
         tables.connects.insert(token, Connect { pairing: pairing.clone(), neglect: 0 });
-        Some(pairing)
+        pairing
     }
 
     /// The sender that an earlier `connect` began, which NCCL still wants.
@@ -158,23 +162,24 @@ impl Directory {
             && tables.connects.remove(token).is_some()
     }
 
-    /// The comm that a caller's handle names. The first caller makes it, and only that one's
-    /// process may add flows to it.
-    pub fn find_or_make(&self, caller: &Handle, trailer: &Trailer) -> Option<Arc<Pairing>> {
+    /// The comm that a hello names, if the hello proves its secret. The first caller makes the comm.
+    pub fn find_or_make(&self, hello: &Hello, bytes: &[u8; HELLO_BYTES]) -> Result<Arc<Pairing>, Welcome> {
         let Tables { listens, pairings, .. } = &mut *lock(&self.tables);
-        let key = (caller.token, trailer.nonce, caller.role.opposite());
-        if let Some(listen) = listens.get_mut(&caller.token)
-            && caller.role == Role::Sender
-            && listen.waiting.len() < BACKLOG
-            && listen.seen.insert(trailer.nonce)
-        {
-            let mut terms = listen.terms.clone();
-            terms.trailer.nonce = trailer.nonce;
-            let pairing = Pairing::new(self, terms, caller.clone(), trailer);
-            listen.waiting.push_back(pairing.clone());
-            pairings.insert(key, pairing);
+        let (caller, key) = (&hello.handle, (hello.handle.token, hello.comm, hello.role.opposite()));
+        let authenticate = |terms: &Terms| terms.secret.admits(bytes).then_some(()).ok_or(Welcome::WrongKey);
+        if let Some(pairing) = pairings.get(&key) {
+            return authenticate(&pairing.terms).map(|()| pairing.clone());
         }
-        pairings.get(&key).filter(|pairing| pairing.peer.addresses == caller.addresses).cloned()
+        let listen = listens.get_mut(&caller.token).ok_or(Welcome::UnknownComm)?;
+        authenticate(&listen.terms)?;
+        let is_acceptable = hello.role == Role::Sender && caller.protection >= listen.terms.handle.protection;
+        if !(is_acceptable && listen.waiting.len() < BACKLOG && listen.seen.insert(hello.comm)) {
+            return Err(Welcome::UnknownComm);
+        }
+        let pairing = Pairing::new(self, listen.terms.clone(), Role::Receiver, hello.comm, caller.clone());
+        listen.waiting.push_back(pairing.clone());
+        pairings.insert(key, pairing.clone());
+        Ok(pairing)
     }
 
     /// Reaps the half-made comms that an abort left in a context.

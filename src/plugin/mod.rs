@@ -1,9 +1,11 @@
 //! NCCL's model of a network, in safe Rust: devices, listens, comms and requests.
 
+mod advice;
 mod comm;
 mod context;
 mod devices;
 mod directory;
+mod exit;
 mod lifecycle;
 mod monitor;
 mod runtime;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::directory::Pairing;
+use crate::engine::connection::Connection;
 use crate::host;
-use crate::io::connection::Connection;
-use crate::protocol::{Role, Time};
+use crate::protocol::Time;
 use crate::sys::clock;
 use crate::sys::descriptor::Descriptor;
 use crate::telemetry::log;
@@ -114,7 +114,7 @@ impl Monitor {
                 watch.report_after *= 2;
                 let culprit =
                     if tally.waits_for_peer() { "the peer to post its half" } else { "the network" };
-                let (who, seconds) = (&pairing.connection.label, stalled.as_secs());
+                let (who, seconds) = (&pairing.connection.link.label, stalled.as_secs());
                 stalls.push(format!(
                     "{who} has stalled: {pending} request(s) have waited {seconds} s for {culprit}"
                 ));
@@ -144,16 +144,17 @@ impl Monitor {
                 stalled_s: watch.map_or(0, |watch| (now - watch.since).as_secs()),
             };
             // Every peer gets at least one comm's flows, and so a round trip.
-            for (flow, socket) in (listed < FLOWS_LISTED || peer.flows.is_empty())
+            for view in (listed < FLOWS_LISTED || peer.flows.is_empty())
                 .then(|| connection.flows())
                 .into_iter()
                 .flatten()
             {
+                let (flow, socket) = (view.report, view.socket());
                 listed += 1;
                 peer.flows.push(Flow {
                     comm: pairing.serial,
                     serial: flow.id.serial().into(),
-                    interface: connection.interface(flow.rail),
+                    interface: connection.link.interface(flow.rail),
                     bytes: flow.bytes,
                     rate: flow.rate.unwrap_or(0.0) as u64,
                     round_trip_us: socket.round_trip().as_micros() as u64,
@@ -173,7 +174,7 @@ impl Monitor {
 }
 
 fn key(pairing: &Pairing) -> PeerKey {
-    let direction = if pairing.connection.role == Role::Sender { "send" } else { "receive" };
+    let direction = if pairing.connection.sends() { "send" } else { "receive" };
     let peer = &pairing.peer;
     PeerKey {
         host: peer.host.clone(),
@@ -192,6 +193,7 @@ pub(super) fn counters(connection: &Connection) -> Counters {
         replacements: tally.replacements,
         network_wait_us: tally.network_wait.as_micros() as u64,
         peer_wait_us: tally.peer_wait.as_micros() as u64,
-        ..Counters::default()
+        damaged_frames: tally.damaged_frames,
+        saved_bytes: tally.saved_bytes,
     }
 }

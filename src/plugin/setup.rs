@@ -10,13 +10,12 @@ use super::directory::Terms;
 use crate::error::{Class, Error, Result};
 use crate::host::interfaces::Interface;
 use crate::host::route::Netdev;
-use crate::protocol::Role;
-use crate::protocol::handle::{HANDLE_BYTES, Handle, Nonce, Token, Trailer};
+use crate::protocol::wire::VERSION as WIRE_VERSION;
+use crate::protocol::wire::handle::{HANDLE_BYTES, Handle, HandleError, Token};
+use crate::protocol::wire::handshake::{CommId, ListenId, Secret};
 
 /// `accept` fails after this long without a descriptor, by when other comms have shed theirs.
 const ACCEPT_SHORTAGE_LIMIT: Duration = Duration::from_secs(5);
-/// In a listen's handle.
-const READS_NONCES: Nonce = 1;
 
 /// NCCL never closes the listens of an aborted communicator, so one must not keep a finalized
 /// context, and with it the listening sockets, alive.
@@ -24,15 +23,15 @@ pub(crate) struct Listener {
     context: Weak<Context>,
     /// A legacy context has no `finalize`, and must outlast another `init`.
     _legacy: Option<Arc<Context>>,
-    token: Token,
+    id: ListenId,
 }
 
 pub(crate) fn listen(context: &Arc<Context>, device: i32) -> Result<(Listener, [u8; HANDLE_BYTES])> {
-    let terms = terms(context, device, Role::Receiver, random()?, READS_NONCES, context.traffic_class)?;
-    let (token, handle) = (terms.handle.token, terms.handle.encode_with(&terms.trailer));
+    let terms = terms(context, device, random()?, context.traffic_class)?;
+    let (id, handle) = (terms.secret.id, terms.handle.encode());
     context.runtime.directory.listen(terms);
     let legacy = context.communicator.is_none().then(|| context.clone());
-    Ok((Listener { context: Arc::downgrade(context), _legacy: legacy, token }, handle))
+    Ok((Listener { context: Arc::downgrade(context), _legacy: legacy, id }, handle))
 }
 
 /// Starts or continues a connection; `None` until the peer's process has welcomed it, which
@@ -44,25 +43,23 @@ pub(crate) fn connect(
     traffic_class: Option<u8>,
 ) -> Result<Option<Arc<Comm>>> {
     context.check_process()?;
-    let (peer, trailer) = Handle::decode_with_trailer(handle)
-        .map_err(|error| Class::Usage.error(format!("cannot use the peer's handle: {error}")))?;
+    let peer = Handle::decode(handle).map_err(|error| unusable(&context.runtime.host_name, error))?;
     let directory = &context.runtime.directory;
     let pairing = match directory.connecting(peer.token) {
         Some(pairing) => pairing,
         None => {
-            let nonce = if trailer.nonce == 0 { 0 } else { Nonce::from_le_bytes(random()?).max(1) };
-            let traffic_class = traffic_class.or(context.traffic_class);
-            let terms = terms(context, device, Role::Sender, peer.token, nonce, traffic_class)?;
-            directory.dial(terms, peer, &trailer).ok_or_else(|| {
-                Class::Usage
-                    .error("a handle was used for a second connection, which the peer's release cannot take")
-            })?
+            let terms = terms(context, device, peer.token, traffic_class.or(context.traffic_class))?;
+            check_latencies(&terms.handle, &peer)?;
+            directory.dial(terms, CommId::from_le_bytes(random()?), peer)
         }
     };
-    context.runtime.reactor.common.try_turn();
+    context.runtime.engine.run_callers_flows(true);
     // The peer may have closed its end already. That fails a later send, as it does on NCCL's sockets.
     match pairing.connection.inspect(|endpoint| (endpoint.has_connected(), endpoint.failure())) {
-        Some((false, None)) => Ok(None),
+        Some((false, None)) => {
+            give_way();
+            Ok(None)
+        }
         _ if !directory.claim(&pairing) => Ok(None),
         Some((true, _)) => Ok(Some(Comm::new(context.clone(), pairing))),
         outcome => {
@@ -73,6 +70,11 @@ pub(crate) fn connect(
     }
 }
 
+/// NCCL calls again without pause, perhaps on the one CPU that the supervisor needs for the handshake.
+fn give_way() {
+    std::thread::yield_now();
+}
+
 fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
@@ -80,26 +82,49 @@ fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
-fn terms(
-    context: &Context,
-    device: i32,
-    role: Role,
-    token: Token,
-    nonce: Nonce,
-    traffic_class: Option<u8>,
-) -> Result<Terms> {
+fn unusable(own_host: &str, error: HandleError) -> Error {
+    Class::Usage.error(match error {
+        HandleError::OtherVersion { version, host } => format!(
+            "{host} speaks version {version} of Braid's protocol and {own_host} speaks version {WIRE_VERSION} \
+             (Braid {}); run the same release on every host",
+            crate::VERSION
+        ),
+        HandleError::Foreign => "the peer's handle is not Braid's; every rank must load Braid".into(),
+        HandleError::Malformed => "the peer's handle is damaged".into(),
+    })
+}
+
+/// Ranks that choose different algorithms hang, and NCCL does not compare what it is told.
+fn check_latencies(own: &Handle, peer: &Handle) -> Result<()> {
+    if own.latency_us == peer.latency_us {
+        return Ok(());
+    }
+    Err(Class::Usage.error(format!(
+        "NCCL_BRAID_LATENCY_US is {} on {} and {} on {}; give every rank the same",
+        own.latency_us, own.host, peer.latency_us, peer.host
+    )))
+}
+
+fn terms(context: &Context, device: i32, token: Token, traffic_class: Option<u8>) -> Result<Terms> {
     context.check_process()?;
     let (device, further) =
         with_devices(|devices| Ok((devices.get(device)?.clone(), devices.further(device))))?;
     let listen = |on: &Interface| context.runtime.acceptor.address(on, &context.runtime.directory.addresses);
     let address = |it: &Netdev| listen(&it.interface).map_err(|error| cannot_listen(context, it, &error));
     let addresses = device.netdevs.iter().map(address).collect::<Result<_>>()?;
-    let trailer = Trailer { nonce, further: further.iter().filter_map(|it| listen(it).ok()).collect() };
-    let handle = Handle { role, rail: 0, token, addresses, host: context.runtime.host_name.clone() };
+    let key = context.runtime.key.as_ref().map_err(|cause| Class::Usage.error(cause))?;
+    let handle = Handle {
+        token,
+        protection: context.protection,
+        addresses,
+        host: context.runtime.host_name.clone(),
+        latency_us: context.runtime.engine.settings.latency_us.unwrap_or(0),
+        further: further.iter().filter_map(|it| listen(it).ok()).collect(),
+    };
     Ok(Terms {
         context: context.id,
         handle,
-        trailer,
+        secret: Secret::new(&token, key),
         device: device.name.to_string_lossy().into(),
         netdevs: device.netdevs,
         traffic_class,
@@ -107,7 +132,7 @@ fn terms(
 }
 
 fn cannot_listen(context: &Context, netdev: &Netdev, error: &std::io::Error) -> Error {
-    let range = context.runtime.reactor.settings.port_range.as_ref();
+    let range = context.runtime.engine.settings.port_range.as_ref();
     let within =
         range.map(|ports| format!(" within NCCL_BRAID_PORT_RANGE={}-{}", ports.start(), ports.end()));
     let interface = &netdev.interface;
@@ -121,11 +146,10 @@ impl Listener {
         let context = self.context.upgrade().ok_or_else(|| Class::Usage.error("accept after finalize"))?;
         context.check_process()?;
         let runtime = &context.runtime;
-        match runtime.directory.accept(self.token) {
+        match runtime.directory.accept(self.id) {
             Some(Some(pairing)) => Ok(Some(Comm::new(context.clone(), pairing))),
             Some(None) => {
-                runtime.acceptor.try_turn(&**runtime);
-                runtime.reactor.common.try_turn();
+                give_way();
                 match runtime.acceptor.shortage(ACCEPT_SHORTAGE_LIMIT) {
                     Some(error) => Err(Class::System.error(format!(
                         "cannot accept a connection: {error}{}",
@@ -142,7 +166,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         if let Some(context) = self.context.upgrade().filter(|context| context.check_process().is_ok()) {
-            context.runtime.directory.stop_listening(self.token);
+            context.runtime.directory.stop_listening(self.id);
         }
     }
 }

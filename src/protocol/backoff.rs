@@ -15,7 +15,7 @@ impl Backoff {
     /// Rare enough to cost nothing, and soon enough to follow a network that has changed.
     pub const LONGEST: Duration = Duration::from_secs(30);
 
-    pub fn relent(&mut self) {
+    pub fn halve(&mut self) {
         self.pause /= 2;
     }
 

@@ -3,8 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::frame::Oversize;
-use super::handle::HandleError;
+use super::wire::frame::Oversize;
+
+/// Trouble with no known cause is reported once it has outlasted a link's flap or a route's change.
+const WARN_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
@@ -16,10 +18,7 @@ pub enum Failure {
     /// The peer sent what no Braid would.
     Violation(&'static str),
     Oversize(Oversize),
-    Incompatible {
-        oldest: u8,
-        newest: u8,
-    },
+    WrongKey,
     /// No flow could be opened, for want of a local resource; holds the `errno`.
     Exhausted(i32),
     /// A request named memory that is not mapped.
@@ -40,6 +39,12 @@ pub enum Symptom {
     Unanswered(Duration),
 }
 
+impl Symptom {
+    pub fn is_worth_a_warning(self) -> bool {
+        !matches!(self, Self::Unreachable(time) | Self::DataLost(time) if time < WARN_AFTER)
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -55,8 +60,8 @@ impl fmt::Display for Failure {
                 f,
                 "a send of {sent} bytes met a receive of {room} bytes; the ranks disagree on a size or a setting"
             ),
-            Self::Incompatible { oldest, newest } => {
-                write!(f, "the handshake failed: {}", HandleError::Incompatible { oldest, newest })
+            Self::WrongKey => {
+                f.write_str("the ranks have different keys; give all the same NCCL_BRAID_KEY_FILE")
             }
             Self::Exhausted(errno) => {
                 write!(

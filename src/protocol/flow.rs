@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::features::Features;
 use super::flow_id::{FlowId, FlowSet};
-use super::frame::Frame;
 use super::host::Time;
-use super::limits::{HEADER_BYTES, MAX_FLOWS};
+use super::limits::MAX_FLOWS;
 use super::receive::inbox::Inbox;
 use super::send::outbox::Outbox;
+use super::wire::frame::Frame;
 
 /// Room for the flows in use, and for as many again being dialled, benched or not yet known dead.
 const MAX_SLOTS: usize = 2 * MAX_FLOWS;
@@ -16,8 +15,8 @@ const MAX_SLOTS: usize = 2 * MAX_FLOWS;
 /// What the driver must do with a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Connect to the peer from a new source port.
-    Dial { flow: FlowId, rail: usize },
+    /// Connect to the peer from a new source port, and send no packet above the limit.
+    Dial { flow: FlowId, rail: usize, packet_limit: Option<u16> },
     /// With `flush`, what was written still goes out; without, it is dropped and the peer reset.
     Close { flow: FlowId, flush: bool },
 }
@@ -39,7 +38,7 @@ pub(super) enum Stage {
     Dialing {
         patient_until: Option<Time>,
     },
-    /// The handle is written, or being written, and the welcome awaited.
+    /// The hello is written, or being written, and the welcome awaited.
     Greeting,
     Open,
 }
@@ -59,17 +58,15 @@ pub(super) struct Flow {
     pub is_ping: bool,
     /// The receive queue that the flow lands on at the peer, if the peer said.
     pub queue: Option<u32>,
-    /// Bytes to write before anything else: the handshake, and all that a receiver says.
-    pub control: Vec<u8>,
+    /// The largest packet that it sends, if that is less than the interface's.
+    pub packet_limit: Option<u16>,
+    /// What the peer's kernel had acknowledged when TCP was last asked.
+    pub tcp_acked: u64,
     pub said_bye: bool,
-    pub reading: bool,
-    pub writing: bool,
-    /// The socket is full until the driver says otherwise.
+    /// The socket was full at the last write.
     pub blocked: bool,
     pub inbox: Inbox,
     pub outbox: Outbox,
-    header: [u8; HEADER_BYTES],
-    header_len: usize,
 }
 
 impl Flow {
@@ -80,25 +77,14 @@ impl Flow {
     pub fn is_greeting(&self) -> bool {
         self.stage == Stage::Greeting
     }
-
-    /// Takes bytes from `input` towards a header, and returns it once it is whole.
-    pub fn take_header(&mut self, input: &mut &[u8]) -> Option<[u8; HEADER_BYTES]> {
-        let (taken, rest) = input.split_at(input.len().min(HEADER_BYTES - self.header_len));
-        self.header[self.header_len..][..taken.len()].copy_from_slice(taken);
-        self.header_len = (self.header_len + taken.len()) % HEADER_BYTES;
-        *input = rest;
-        (self.header_len == 0 && !taken.is_empty()).then_some(self.header)
-    }
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Flows {
     slots: Vec<Option<Flow>>,
     generation: u32,
-    /// Flows that may have something to write.
+    /// Flows that have something to write, or that were parked and may be read again.
     pub dirty: FlowSet,
-    /// Flows that were parked, and may be read again.
-    resumed: FlowSet,
     pub actions: VecDeque<Action>,
 }
 
@@ -107,8 +93,8 @@ impl Flows {
         self.iter().count() == MAX_SLOTS
     }
 
-    /// Adds a flow that first writes `handshake`. The table must not be full.
-    pub fn add(&mut self, rail: usize, stage: Stage, handshake: &[u8], now: Time) -> FlowId {
+    /// The table must not be full.
+    pub fn add(&mut self, rail: usize, stage: Stage, now: Time) -> FlowId {
         let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
             self.slots.reserve_exact(1);
             self.slots.push(None);
@@ -126,17 +112,13 @@ impl Flows {
             first_checked: None,
             is_ping: false,
             queue: None,
-            control: handshake.to_vec(),
+            packet_limit: None,
+            tcp_acked: 0,
             said_bye: false,
-            reading: false,
-            writing: false,
             blocked: false,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
-            header: [0; HEADER_BYTES],
-            header_len: 0,
         });
-        self.dirty.insert(id);
         id
     }
 
@@ -171,15 +153,15 @@ impl Flows {
         self.iter().find(|flow| wanted(flow)).map(|flow| flow.id)
     }
 
-    /// Whether no open flow reaches the peer.
-    pub fn is_stranded(&self) -> bool {
-        !self.iter().any(|flow| flow.is_open() && !flow.silent)
+    /// Whether some open flow reaches the peer.
+    pub fn reach_peer(&self) -> bool {
+        self.iter().any(|flow| flow.is_open() && !flow.silent)
     }
 
     /// Queues one of a sender's frames.
-    pub fn send(&mut self, id: FlowId, frame: Frame, features: Features, now: Time) {
+    pub fn send(&mut self, id: FlowId, frame: Frame, now: Time) {
         if let Some(flow) = self.get_mut(id) {
-            flow.outbox.push(frame, features, now);
+            flow.outbox.push(frame, now);
             self.dirty.insert(id);
         }
     }
@@ -187,21 +169,12 @@ impl Flows {
     pub fn resume_reading(&mut self) {
         for flow in self.slots.iter_mut().flatten() {
             if std::mem::take(&mut flow.inbox.parked) {
-                self.resumed.insert(flow.id);
+                self.dirty.insert(flow.id);
             }
         }
-    }
-
-    pub fn pop_resumed(&mut self) -> Option<FlowId> {
-        std::iter::from_fn(|| self.resumed.pop()).find_map(|slot| Some(self.slots[slot].as_ref()?.id))
     }
 
     pub fn pop_dirty(&mut self) -> Option<FlowId> {
-        loop {
-            let slot = self.dirty.pop()?;
-            if let Some(flow) = self.slots[slot].as_ref().filter(|flow| !flow.blocked && !flow.writing) {
-                return Some(flow.id);
-            }
-        }
+        std::iter::from_fn(|| self.dirty.pop()).find_map(|slot| Some(self.slots[slot].as_ref()?.id))
     }
 }

@@ -1,5 +1,6 @@
-//! What the core needs from its driver: the time, the caller's buffers, and facts about the machine.
+//! What the core needs from its driver: the time, the caller's buffers, and the kernel's view of a flow.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::flow_id::FlowId;
@@ -8,46 +9,54 @@ use super::flow_id::FlowId;
 pub type Time = Duration;
 
 /// A buffer that the caller lends from the post of a request until it is done or abandoned.
+///
+/// The core uses its bytes only while it has the message pinned, and gives a range that is being
+/// written to one thread at a time.
 pub trait Region: Clone {
     fn size(&self) -> usize;
-    /// Copies the whole buffer to `into`, which has its size.
-    fn read(&self, into: &mut [u8]);
-    /// Stores `bytes` at `offset`, in ascending order: a GPU may be polling flags in them.
+    /// Whether a GPU is polling flags in it. Only final bytes may then go in, and only by [`write`](Self::write).
+    fn is_polled(&self) -> bool;
+    fn read<T>(&self, bytes: Range<usize>, read: impl FnOnce(&[u8]) -> T) -> T;
+    fn modify<T>(&self, bytes: Range<usize>, modify: impl FnOnce(&mut [u8]) -> T) -> T;
+    /// Stores `bytes` at `offset`; in ascending order, if the buffer is polled.
     fn write(&self, offset: usize, bytes: &[u8]);
-    /// Whether a GPU is polling flags in it. The kernel's copy stores in any order, so only
-    /// [`write`](Self::write) may fill such a buffer.
-    fn is_polled(&self) -> bool {
-        false
-    }
 }
 
-/// What the core asks of the machine when a timer fires.
-pub trait Host {
-    /// How long the peer's kernel has been silent on a flow that awaits its answer.
-    /// `None` when nothing awaits one, as with a peer that is only late or paused.
-    fn silence(&self, flow: FlowId) -> Option<Duration>;
-    /// No longer asked.
-    fn time_on_network(&self, _flow: FlowId) -> Option<Duration> {
-        None
-    }
-    /// The shortest round trip that TCP has measured on a flow.
-    fn min_round_trip(&self, _flow: FlowId) -> Option<Duration> {
-        None
-    }
-    /// TCP's smoothed round trip on a flow.
-    fn round_trip(&self, _flow: FlowId) -> Option<Duration> {
-        None
-    }
-    /// The largest packet that the kernel believes to pass on a flow.
-    fn path_mtu(&self, _flow: FlowId) -> Option<u32> {
-        None
-    }
-    /// The bytes that the comm's interface has sent, for all processes together.
-    fn interface_bytes(&self) -> Option<u64> {
-        None
-    }
-    /// Whether the CPU, rather than the network, limits this comm, with no core to spare.
-    fn cpu_bound(&self) -> bool;
+/// What the kernel knows of a flow.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TcpInfo {
+    /// How long the peer's kernel has owed an answer. `None` when it owes none, as with a peer that is
+    /// only late or paused.
+    pub silence: Option<Duration>,
+    /// How long ago the peer's kernel last answered, if its window is closed. TCP then asks ever more rarely.
+    pub blocked_for: Option<Duration>,
+    pub min_round_trip: Option<Duration>,
+    pub round_trip: Duration,
+    /// Bytes that the peer's kernel has acknowledged.
+    pub acked: u64,
+    /// The largest packet that the kernel believes to pass.
+    pub path_mtu: Option<u32>,
+    /// It has lost packets on a long path, and the host allows no congestion control that bears that.
+    pub is_loss_limited: bool,
+}
+
+/// The machine as the driver found it just before a timeout, so that the core makes no system call.
+#[derive(Debug, Default)]
+pub struct Host {
+    /// For the flows that [`Endpoint::flows_to_inspect`](super::Endpoint::flows_to_inspect) named.
+    pub flows: Vec<(FlowId, TcpInfo)>,
     /// How many more flows the process can afford; negative when it should give some up.
-    fn spare_flows(&self) -> isize;
+    pub spare_flows: isize,
+    /// The threads that may carry the comm's bytes.
+    pub threads: usize,
+}
+
+impl Host {
+    pub(super) fn tcp(&self, id: FlowId) -> Option<&TcpInfo> {
+        self.flows.iter().find(|(flow, _)| *flow == id).map(|(_, info)| info)
+    }
+
+    pub(super) fn silence(&self, id: FlowId) -> Option<Duration> {
+        self.tcp(id)?.silence
+    }
 }

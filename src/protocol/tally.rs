@@ -25,6 +25,10 @@ pub struct Tally {
     pub resent_bytes: u64,
     /// Flows that were lost, or given up as slow or silent.
     pub replacements: u64,
+    /// Frames that failed their check.
+    pub damaged_frames: u64,
+    /// Payload that compression kept off the wire.
+    pub saved_bytes: u64,
     pub network_wait: Duration,
     pub peer_wait: Duration,
     waiting: Wait,

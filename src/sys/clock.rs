@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration as Time, Instant};
 
-use crate::protocol::Time;
-
+/// The time since the first call.
 pub fn now() -> Time {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
     ORIGIN.elapsed()

@@ -1,4 +1,4 @@
-//! Readiness, by level-triggered epoll, and the wake-up of a sleeping thread.
+//! Readiness, by epoll, and the wake-up of a sleeping thread.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,13 +22,6 @@ impl AsFd for EpollFd {
     }
 }
 
-/// A descriptor with no interest is not in the set at all, or an error on it would be reported for ever.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Interest {
-    pub readable: bool,
-    pub writable: bool,
-}
-
 #[derive(Debug)]
 pub struct Poller(Descriptor<EpollFd>);
 
@@ -37,21 +30,18 @@ impl Poller {
         Descriptor::open(|| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(EpollFd)).map(Self)
     }
 
-    pub fn change(&self, fd: impl AsFd, key: u64, from: Interest, to: Interest) -> io::Result<()> {
-        let mut flags = EpollFlags::empty();
-        flags.set(EpollFlags::EPOLLIN, to.readable);
-        flags.set(EpollFlags::EPOLLOUT, to.writable);
-        let mut event = EpollEvent::new(flags, key);
-        Ok(match (from == Interest::default(), to == Interest::default()) {
-            _ if from == to => Ok(()),
-            (true, _) => self.0.0.add(fd, event),
-            (_, true) => self.0.0.delete(fd),
-            _ => self.0.0.modify(fd, &mut event),
-        }?)
+    pub fn add(&self, fd: impl AsFd, key: u64, flags: EpollFlags) -> io::Result<()> {
+        Ok(self.0.0.add(fd, EpollEvent::new(flags, key))?)
+    }
+
+    /// Also reports the descriptor again if it is ready now.
+    pub fn modify(&self, fd: impl AsFd, key: u64, flags: EpollFlags) {
+        // It fails only for a descriptor that was never added.
+        let _ = self.0.0.modify(fd, &mut EpollEvent::new(flags, key));
     }
 
     pub fn add_readable(&self, fd: impl AsFd) -> io::Result<()> {
-        self.change(fd, 0, Interest::default(), Interest { readable: true, writable: false })
+        self.add(fd, 0, EpollFlags::EPOLLIN)
     }
 
     pub fn remove(&self, fd: impl AsFd) {
@@ -59,9 +49,9 @@ impl Poller {
         let _ = self.0.0.delete(fd);
     }
 
-    /// The events that are ready now.
-    pub fn wait<'a>(&self, events: &'a mut [EpollEvent]) -> &'a [EpollEvent] {
-        let count = self.0.0.wait(events, EpollTimeout::ZERO);
+    /// The events that are ready now or, if it `may_sleep`, the first to be.
+    pub fn wait<'a>(&self, events: &'a mut [EpollEvent], may_sleep: bool) -> &'a [EpollEvent] {
+        let count = self.0.0.wait(events, if may_sleep { EpollTimeout::NONE } else { EpollTimeout::ZERO });
         &events[..count.unwrap_or(0)]
     }
 }

@@ -8,9 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use crate::telemetry::log;
-
-/// Keeps a fault that repeats from filling the log and a core.
+/// Keeps a fault that repeats from filling standard error and a core.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
 /// A thread that has these blocked kills the process with them, past the application's crash handler.
 const FAULTS: [Signal; 6] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS];
@@ -23,13 +21,22 @@ pub fn spawn(name: String, mut step: impl FnMut() -> bool + Send + 'static) -> i
     let mask = blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let thread = Builder::new().name(name).spawn(move || {
         while catch_unwind(AssertUnwindSafe(&mut step)).unwrap_or_else(|_| {
-            log::warn("a background thread met an internal error; please report it");
             std::thread::sleep(PAUSE_AFTER_PANIC);
             true
         }) {}
     });
     mask.thread_set_mask()?;
     thread
+}
+
+/// What the operator can do about a thread that could not start.
+pub fn remedy(error: &io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::EAGAIN) => {
+            " (the process is at its limit on threads: raise ulimit -u, or the container's pids.max)"
+        }
+        _ => "",
+    }
 }
 
 /// Handlers run in the reverse of the order in which they were registered.

@@ -2,8 +2,8 @@
 
 use std::os::fd::RawFd;
 
-use super::buffer::Buffer;
-use crate::protocol::Batch;
+/// The most slices in one transfer.
+pub const MAX_SLICES: usize = 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
@@ -18,15 +18,12 @@ pub enum Verb {
 pub struct Transfer {
     pub fd: RawFd,
     pub verb: Verb,
-    slices: [libc::iovec; Batch::<Buffer>::MAX_PARTS],
+    slices: [libc::iovec; MAX_SLICES],
     count: usize,
     header: libc::msghdr,
-    /// Bytes moved, or an `errno`; `None` until it has run.
+    /// Bytes moved, or an `errno`; `None` unless io_uring has run it.
     pub outcome: Option<Result<usize, i32>>,
 }
-
-// SAFETY: its pointers are followed only by `unsafe` functions, whose callers answer for them.
-unsafe impl Send for Transfer {}
 
 impl Transfer {
     pub fn new(fd: RawFd, verb: Verb) -> Self {
@@ -66,7 +63,7 @@ impl Transfer {
 
     /// # Safety
     /// Every slice must be valid for the verb during the call.
-    pub unsafe fn call(&mut self) {
+    pub unsafe fn call(&mut self) -> Result<usize, i32> {
         let flags = self.flags();
         // SAFETY: by this function's contract, and `self` does not move during the call.
         let moved = unsafe {
@@ -77,7 +74,7 @@ impl Transfer {
                 (_, None) => libc::sendmsg(self.fd, self.header(), flags),
             }
         };
-        self.outcome = Some(usize::try_from(moved).map_err(|_| nix::errno::Errno::last_raw()));
+        usize::try_from(moved).map_err(|_| nix::errno::Errno::last_raw())
     }
 }
 

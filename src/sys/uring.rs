@@ -1,4 +1,4 @@
-//! Runs a group of transfers as one io_uring submission.
+//! Runs a transfer through io_uring.
 //!
 //! Readiness still comes from epoll. io_uring finishes a waiting operation on the thread that
 //! submitted it, and that is often NCCL's, which may be asleep or gone when the bytes arrive.
@@ -9,53 +9,46 @@ use io_uring::{IoUring, opcode, squeue, types};
 
 use super::transfer::{Transfer, Verb};
 
-/// Each transfer of a group needs its own staging buffer, so a wider one spills the cache.
-pub const WIDTH: usize = 8;
-
 pub struct Uring(IoUring);
 
 impl Uring {
     /// Needs Linux 5.19, whose cooperative task work keeps the ring from interrupting its thread.
     pub fn new() -> io::Result<Self> {
-        let ring = IoUring::builder().dontfork().setup_coop_taskrun().build(WIDTH as u32)?;
+        let ring = IoUring::builder().dontfork().setup_coop_taskrun().build(1)?;
         // A seccomp filter may allow the set-up and deny the use.
         ring.submit()?;
         Ok(Self(ring))
     }
 
-    /// Runs at most [`WIDTH`] transfers. Those left without an outcome were never started. After
-    /// an error the ring must be dropped unused.
+    /// A transfer that is left without an outcome was never started. After an error the ring must be
+    /// dropped unused.
     ///
     /// # Safety
     /// Every slice must be valid for its verb during the call.
-    pub unsafe fn run(&mut self, transfers: &mut [Transfer]) -> io::Result<()> {
-        let mut awaited = 0;
-        for (index, transfer) in transfers.iter_mut().enumerate() {
-            let Some(entry) = entry(transfer) else { continue };
-            // SAFETY: this function returns only when no entry that the kernel took is running.
-            awaited +=
-                usize::from(unsafe { self.0.submission().push(&entry.user_data(index as u64)) }.is_ok());
-        }
-        while awaited > 0 {
+    pub unsafe fn run(&mut self, transfer: &mut Transfer) -> io::Result<()> {
+        let Some(entry) = entry(transfer) else { return Ok(()) };
+        // SAFETY: this function returns only when the kernel has finished the entry, or never took it.
+        unsafe { self.0.submission().push(&entry) }.map_err(io::Error::other)?;
+        loop {
             let entered = self.0.submit_and_wait(1);
-            for completion in self.0.completion() {
-                let outcome = usize::try_from(completion.result()).map_err(|_| -completion.result());
-                transfers[completion.user_data() as usize].outcome = Some(outcome);
-                awaited -= 1;
+            if let Some(completion) = self.0.completion().next() {
+                transfer.outcome =
+                    Some(usize::try_from(completion.result()).map_err(|_| -completion.result()));
+                return Ok(());
             }
-            let running = awaited - self.0.submission().len();
             match entered {
-                Err(error) if running == 0 && error.kind() != io::ErrorKind::Interrupted => {
+                Err(error)
+                    if !self.0.submission().is_empty() && error.kind() != io::ErrorKind::Interrupted =>
+                {
                     return Err(error);
                 }
                 _ => {}
             }
         }
-        Ok(())
     }
 }
 
-/// `None` for a zero-copy send. Its notification must stay with the socket, which may change threads.
+/// `None` for a zero-copy send. Its notification must stay with the socket, which changes threads.
 fn entry(transfer: &mut Transfer) -> Option<squeue::Entry> {
     let (fd, flags) = (types::Fd(transfer.fd), transfer.flags());
     // No chunk comes near 4 GiB.

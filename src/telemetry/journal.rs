@@ -5,6 +5,7 @@ use std::thread::Thread;
 use std::time::SystemTime;
 
 use crate::sync::lock;
+use crate::sys::per_process::PerProcess;
 
 const EVENTS_KEPT: usize = 32;
 /// Room for a failure's warning, with two long names in it.
@@ -33,24 +34,18 @@ pub struct Event {
     pub text: String,
 }
 
+#[derive(Default)]
 struct Journal {
-    pid: u32,
     events: Vec<Event>,
     /// Kept apart, so that flows which are often reset push no warning out.
     losses: Vec<Event>,
     follower: Option<Thread>,
 }
 
-static JOURNAL: Mutex<Journal> =
-    Mutex::new(Journal { pid: 0, events: Vec::new(), losses: Vec::new(), follower: None });
+static JOURNAL: PerProcess<Mutex<Journal>> = PerProcess::new();
 
 fn journal() -> MutexGuard<'static, Journal> {
-    let (mut journal, pid) = (lock(&JOURNAL), std::process::id());
-    // A forked child has neither its parent's past nor its threads.
-    if journal.pid != pid {
-        *journal = Journal { pid, events: Vec::new(), losses: Vec::new(), follower: None };
-    }
-    journal
+    lock(JOURNAL.get())
 }
 
 /// The wall clock, by which the records of several hosts are put in order.

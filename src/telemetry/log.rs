@@ -2,23 +2,32 @@
 
 use std::ffi::{CString, c_ulong};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use braid_ffi::{NET_LOG_INFO, NET_LOG_INIT, NET_LOG_NET, NET_LOG_WARN, net_logger};
 
-use crate::sync::lock;
+use crate::sync::{lock, lock_or_give_up};
+use crate::sys::per_process::PerProcess;
 use crate::telemetry::journal::{self, Level};
 
-static LOGGER: Mutex<net_logger> = Mutex::new(None);
+static LOGGER: PerProcess<Mutex<net_logger>> = PerProcess::new();
 
 /// # Safety
 /// `logger` must be callable from any thread until it is replaced.
 pub(crate) unsafe fn set_logger(logger: net_logger) {
-    *lock(&LOGGER) = logger;
+    *lock(LOGGER.get()) = logger;
+}
+
+/// An address in NCCL's code.
+pub(crate) fn logger_address() -> Option<usize> {
+    lock(LOGGER.get()).map(|logger| logger as usize)
 }
 
 /// Returns once no thread is in the logger, which NCCL may then take away.
 pub(crate) fn silence() {
-    *lock(&LOGGER) = None;
+    if let Some(mut logger) = LOGGER.existing().and_then(lock_or_give_up) {
+        *logger = None;
+    }
 }
 
 pub(crate) fn warn(text: &str) {
@@ -27,6 +36,13 @@ pub(crate) fn warn(text: &str) {
 
 pub(crate) fn info(text: &str) {
     emit(Level::Info, text);
+}
+
+/// For a line that every message would bring.
+pub(crate) fn info_once(was_logged: &AtomicBool, text: &str) {
+    if !was_logged.load(Relaxed) && !was_logged.swap(true, Relaxed) {
+        info(text);
+    }
 }
 
 /// Only information to NCCL, since the peer may be saving a checkpoint.
@@ -49,7 +65,7 @@ fn emit(level: Level, text: &str) {
         _ => (NET_LOG_INFO, NET_LOG_INIT | NET_LOG_NET),
     };
     let line = format!("NET/Braid : {text}").replace(char::is_control, "?");
-    let logger = lock(&LOGGER);
+    let logger = lock(LOGGER.get());
     if let (Some(logger), Ok(line)) = (*logger, CString::new(line)) {
         // SAFETY: `set_logger`'s caller guarantees the function, and the format takes one string.
         unsafe { logger(level, subsystems, c"braid".as_ptr(), 0, c"%s".as_ptr(), line.as_ptr()) };

@@ -4,14 +4,20 @@
 //! include this file beside the simulator's `driver.rs`.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
-use nccl_net_braid::protocol::frame::Frame;
+use nccl_net_braid::protocol::wire::frame::FIELD_BYTES;
+use nccl_net_braid::protocol::wire::handshake::HELLO_BYTES;
+use nccl_net_braid::protocol::wire::record::{Check, HEADER_BYTES, Protection, Records};
 use nccl_net_braid::protocol::{
-    Batch, Endpoint, Features, FlowId, Host, Loss, Options, Part, ReadPlan, Region, Role, Time,
+    Compression, FlowId, Loss, Part, Pool, ReadPlan, Region, Role, Setup, Target, Time, Writer, Written,
 };
 
-use super::driver::{Driver, MOST_PASSES, Readiness, Scratch, Sockets, setup};
+use super::driver::{Admission, Driver, MOST_PASSES, Readiness, Scratch, Sockets, hello, secret, setup};
+
+/// As long as the largest message that is sent.
+static ZEROS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; 4 << 20]);
 
 /// A buffer of this size, which only checks the bounds of what is stored in it.
 #[derive(Clone)]
@@ -22,8 +28,18 @@ impl Region for Hollow {
         self.0
     }
 
-    fn read(&self, into: &mut [u8]) {
-        assert_eq!(into.len(), self.0);
+    fn is_polled(&self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    fn read<T>(&self, bytes: Range<usize>, read: impl FnOnce(&[u8]) -> T) -> T {
+        assert!(bytes.end <= self.0);
+        read(&ZEROS[bytes])
+    }
+
+    fn modify<T>(&self, bytes: Range<usize>, modify: impl FnOnce(&mut [u8]) -> T) -> T {
+        assert!(bytes.end <= self.0);
+        modify(&mut vec![0; bytes.len()])
     }
 
     fn write(&self, offset: usize, bytes: &[u8]) {
@@ -76,16 +92,25 @@ impl Pipe {
 
 pub struct Socket {
     pub flow: FlowId,
-    pub rail: usize,
     pub incoming: Pipe,
     pub outgoing: Pipe,
+    /// The peer's, for frames that are made by hand.
+    records: Records,
+}
+
+impl Socket {
+    /// Lets a frame arrive, with a good header whatever its fields.
+    pub fn receive(&mut self, fields: &[u8; FIELD_BYTES], zeros: usize) {
+        self.records.next_frame();
+        self.incoming.push(&self.records.seal_header(fields, Check::default())[..HEADER_BYTES], zeros);
+    }
 }
 
 #[derive(Default)]
 pub struct HollowSockets {
     pub open: Vec<Socket>,
-    /// The rails of flows that the peer has dialled.
-    pub backlog: Vec<usize>,
+    /// The hellos of flows that the peer has dialled.
+    pub backlog: Vec<[u8; HELLO_BYTES]>,
 }
 
 impl HollowSockets {
@@ -94,33 +119,24 @@ impl HollowSockets {
     }
 }
 
-impl Host for HollowSockets {
-    fn silence(&self, _: FlowId) -> Option<Duration> {
-        None
-    }
-
-    fn cpu_bound(&self) -> bool {
-        false
-    }
-
-    fn spare_flows(&self) -> isize {
-        isize::MAX
-    }
-}
-
 impl Sockets<Hollow> for HollowSockets {
-    fn dial(&mut self, flow: FlowId, rail: usize, _packet_limit: Option<u16>) {
-        self.open.push(Socket { flow, rail, incoming: Pipe::default(), outgoing: Pipe::default() });
+    fn dial(&mut self, flow: FlowId, _rail: usize, _packet_limit: Option<u16>) {
+        self.open.push(Socket {
+            flow,
+            incoming: Pipe::default(),
+            outgoing: Pipe::default(),
+            records: Records::clear(false),
+        });
     }
 
     fn close(&mut self, flow: FlowId, _: bool) {
         self.open.retain(|socket| socket.flow != flow);
     }
 
-    fn accept(&mut self, mut admit: impl FnMut(usize, u32) -> Option<FlowId>) {
-        for rail in std::mem::take(&mut self.backlog) {
-            if let Some(flow) = admit(rail, 0) {
-                self.dial(flow, rail, None);
+    fn accept(&mut self, mut admit: impl FnMut(&[u8; HELLO_BYTES], u32) -> Admission) {
+        for hello in std::mem::take(&mut self.backlog) {
+            if let Ok(flow) = admit(&hello, 0) {
+                self.dial(flow, 0, None);
             }
         }
     }
@@ -130,44 +146,50 @@ impl Sockets<Hollow> for HollowSockets {
         ready.extend(readable.map(|socket| (socket.flow, Readiness::Readable)));
     }
 
-    fn read(&mut self, flow: FlowId, plan: &ReadPlan<Hollow>, staged: &mut Vec<u8>) -> (usize, Option<Loss>) {
-        assert!(plan.direct.as_ref().is_none_or(|(buffer, bytes)| bytes.end <= buffer.0));
+    fn read(
+        &mut self,
+        flow: FlowId,
+        plan: ReadPlan,
+        to: Option<Target<Hollow>>,
+        staged: &mut Vec<u8>,
+    ) -> (usize, Option<Loss>) {
+        assert!(!matches!(to, Some(Target::Buffer(buffer, bytes)) if bytes.end > buffer.0));
         let incoming = &mut self.socket(flow).incoming;
-        let direct = incoming.take(plan.direct_size(), None);
-        incoming.take(plan.staging, Some(staged));
-        (direct, None)
+        (incoming.take(plan.direct, None) + incoming.take(plan.staging, Some(staged)), None)
     }
 
-    fn write(&mut self, flow: FlowId, batch: &mut Batch<Hollow>) -> (usize, bool) {
+    fn write(&mut self, flow: FlowId, from: &Writer<Hollow>) -> Written {
         let outgoing = &mut self.socket(flow).outgoing;
-        for part in batch.parts() {
-            assert!(!matches!(part, Part::Payload { region, bytes, .. } if bytes.end > region.0));
+        for part in from.parts() {
+            assert!(!matches!(&part, Part::Buffer(buffer, bytes) if bytes.end > buffer.0));
             match part {
-                Part::Inline(bytes) => outgoing.push(&batch.inline()[bytes.clone()], 0),
-                Part::Seal { bytes, .. } => {
-                    outgoing.push(&Frame::Seal { intact: true }.encode()[bytes.clone()], 0)
-                }
+                Part::Bytes(bytes) => outgoing.push(bytes, 0),
                 _ => outgoing.push(&[], part.size()),
             }
         }
-        (batch.size(), false)
+        Written { count: from.parts().map(|part| part.size()).sum(), ..Written::default() }
     }
 }
 
 pub struct HollowEnd {
     pub driver: Driver<Hollow>,
     pub sockets: HollowSockets,
-    scratch: Scratch<Hollow>,
+    role: Role,
+    scratch: Scratch,
 }
 
 impl HollowEnd {
-    pub fn new(role: Role, features: Features, rails: usize, max_flows: usize) -> Self {
-        let endpoint = Endpoint::with_options(
-            &setup(role, [1; _], rails, max_flows, None),
-            Options { features, ..Options::default() },
-            Time::ZERO,
-        );
-        Self { driver: Driver::new(endpoint), sockets: HollowSockets::default(), scratch: Scratch::default() }
+    pub fn new(role: Role, rails: usize, max_flows: usize, pool: Arc<Pool>) -> Self {
+        let setup = Setup { compression: Compression::Auto, ..setup(role, rails, max_flows) };
+        let driver = Driver::new(setup, Protection::Headers, pool);
+        Self { driver, sockets: HollowSockets::default(), role, scratch: Scratch::default() }
+    }
+
+    /// Lets the peer dial a flow.
+    pub fn call(&mut self, rail: usize, now: Time) {
+        let greeted = secret().greet(&hello(self.role.opposite(), Protection::Headers, rail, 0));
+        self.sockets.backlog.extend(greeted.map(|(hello, _)| hello));
+        self.run(now);
     }
 
     /// Does all that it can do now.

@@ -2,13 +2,11 @@
 
 #[path = "../simulator/driver.rs"]
 pub mod driver;
-mod hollow;
+pub mod hollow;
 mod pair;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-
-use nccl_net_braid::protocol::Features;
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -35,13 +33,11 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn the_core_does_not_allocate_once_warm() {
-    for features in [Features::ALL, Features::NONE] {
-        for (flows, size) in [(1, 8), (1, 32 << 10), (1, 1 << 20), (8, 8), (8, 1 << 20)] {
-            let mut pair = pair::Pair::new(features, flows);
-            (0..1000).for_each(|_| pair.transfer(size));
-            let before = ALLOCATIONS.get();
-            (0..5000).for_each(|_| pair.transfer(size));
-            assert_eq!(ALLOCATIONS.get() - before, 0, "{size} bytes on {flows} flows, {features:?}");
-        }
+    for (flows, size) in [(1, 8), (1, 32 << 10), (1, 1 << 20), (8, 8), (8, 1 << 20)] {
+        let mut pair = pair::Pair::new(flows);
+        (0..1000).for_each(|_| pair.transfer(size));
+        let before = ALLOCATIONS.get();
+        (0..5000).for_each(|_| pair.transfer(size));
+        assert_eq!(ALLOCATIONS.get() - before, 0, "{size} bytes on {flows} flows");
     }
 }

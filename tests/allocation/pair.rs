@@ -1,9 +1,10 @@
 //! A sender and a receiver joined in memory.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use nccl_net_braid::protocol::handle::HANDLE_BYTES;
-use nccl_net_braid::protocol::{Features, Role, Time};
+use nccl_net_braid::protocol::wire::handshake::HELLO_BYTES;
+use nccl_net_braid::protocol::{Role, Time};
 
 use super::hollow::{Hollow, HollowEnd};
 
@@ -18,13 +19,14 @@ pub struct Pair {
 
 impl Pair {
     /// One flow on each of `rails`.
-    pub fn new(features: Features, rails: usize) -> Self {
+    pub fn new(rails: usize) -> Self {
         let [mut sender, mut receiver] =
-            [Role::Sender, Role::Receiver].map(|role| HollowEnd::new(role, features, rails, rails));
+            [Role::Sender, Role::Receiver].map(|role| HollowEnd::new(role, rails, rails, Arc::default()));
         sender.run(Time::ZERO);
         for socket in &mut sender.sockets.open {
-            assert_eq!(socket.outgoing.take(HANDLE_BYTES, None), HANDLE_BYTES);
-            receiver.sockets.backlog.push(socket.rail);
+            let mut hello = Vec::new();
+            socket.outgoing.take(HELLO_BYTES, Some(&mut hello));
+            receiver.sockets.backlog.push(hello.try_into().expect("the hello is written at once"));
         }
         receiver.run(Time::ZERO);
         Self { ends: [sender, receiver], now: Time::ZERO }

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use nccl_net_braid::protocol::handle::Handle as Decoded;
+use nccl_net_braid::protocol::wire::handle::Handle as Decoded;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -141,8 +141,7 @@ impl Proxy {
 
     /// Connects a pair on loopback through a new proxy.
     fn between(pair: &Pair) -> Self {
-        let (mut handle, trailer) =
-            Decoded::decode_with_trailer(pair.receiver.listen()[..].try_into().unwrap()).unwrap();
+        let mut handle = Decoded::decode(pair.receiver.listen()[..].try_into().unwrap()).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let upstream = std::mem::replace(&mut handle.addresses[0], listener.local_addr().unwrap());
         let proxy = Self { deaf: Arc::default(), accepted: Arc::default() };
@@ -152,7 +151,7 @@ impl Proxy {
                 Self::relay(client.unwrap(), upstream, accepted.fetch_add(1, Relaxed), &deaf);
             }
         });
-        pair.sender.start_connect(handle.encode_with(&trailer).into()).wait().unwrap();
+        pair.sender.start_connect(handle.encode().into()).wait().unwrap();
         pair.receiver.accept();
         proxy
     }

@@ -1,11 +1,8 @@
 //! Mistakes and lost peers: the class of each error, and its one warning.
 
-use std::io::{Read, Write};
-use std::net::TcpListener;
 use std::ptr::null_mut;
 
-use nccl_net_braid::protocol::frame::Welcome;
-use nccl_net_braid::protocol::handle::Handle as Decoded;
+use nccl_net_braid::protocol::wire::handle::Handle as Decoded;
 use nix::sys::signal::Signal;
 
 use crate::contract::exchange;
@@ -16,14 +13,13 @@ pub fn decode(handle: &Handle) -> Decoded {
 }
 
 #[test]
-fn a_foreign_incompatible_or_damaged_handle_is_a_usage_error_that_says_so() {
+fn a_foreign_or_damaged_handle_is_a_usage_error_that_says_so() {
     let listening = Rank::on_loopback(&[]);
     let good = listening.listen();
     let with = |at: usize, bytes: &[u8]| [&good[..at], bytes, &good[at + bytes.len()..]].concat();
     for (handle, cause) in [
-        (vec![0; NET_HANDLE_BYTES], "not made by Braid"),
-        (with(0, &[2, 0, 0x9c, 0x40]), "not made by Braid"),
-        (with(4, &[9, 8]), "versions 8 to 9"),
+        (vec![0; NET_HANDLE_BYTES], "not Braid's"),
+        (with(0, &[2, 0, 0x9c, 0x40]), "not Braid's"),
         (with(24, &[200]), "damaged"),
     ] {
         let rank = Rank::on_loopback(&[]);
@@ -33,15 +29,21 @@ fn a_foreign_incompatible_or_damaged_handle_is_a_usage_error_that_says_so() {
 }
 
 #[test]
-fn a_peer_that_answers_with_other_versions_is_a_usage_error() {
-    let (rank, mock) = (Rank::on_loopback(&[]), TcpListener::bind("127.0.0.1:0").unwrap());
-    let handle = Decoded { addresses: vec![mock.local_addr().unwrap()], ..decode(&rank.listen()) }.encode();
-    let connecting = rank.start_connect(handle.into());
-    let (mut flow, _) = mock.accept().unwrap();
-    flow.read_exact(&mut [0; NET_HANDLE_BYTES]).unwrap();
-    flow.write_all(&Welcome::Incompatible { oldest: 8, newest: 9 }.encode()).unwrap();
-    assert_eq!(connecting.wait(), Err(NET_INVALID_USAGE));
-    assert_mentions(&rank.only_warning(), &["incompatible", "8 to 9"]);
+fn a_peer_on_another_version_is_named_with_this_host_and_both_versions() {
+    let rank = Rank::on_loopback(&[]);
+    let mut handle = Decoded { host: "old-7".into(), ..decode(&rank.listen()) }.encode();
+    handle[4..6].fill(1);
+    assert_eq!(rank.start_connect(handle.into()).wait(), Err(NET_INVALID_USAGE));
+    let own = format!("{} speaks version 2", nccl_net_braid::host::name());
+    assert_mentions(&rank.only_warning(), &["old-7 speaks version 1", &own]);
+}
+
+#[test]
+fn ranks_that_give_different_latencies_are_refused_with_both() {
+    let [sender, receiver] =
+        ["40", "auto"].map(|value| Rank::on_loopback(&[("NCCL_BRAID_LATENCY_US", value)]));
+    assert_eq!(sender.start_connect(receiver.listen()).wait(), Err(NET_INVALID_USAGE));
+    assert_mentions(&sender.only_warning(), &["NCCL_BRAID_LATENCY_US is 40 on", "and 0 on"]);
 }
 
 #[test]
@@ -87,16 +89,12 @@ fn a_mistaken_call_is_refused_and_harms_nothing() {
         assert_eq!(send.register_as(&buffer, GPU_MEMORY).err(), Some(NET_INVALID_USAGE));
         assert_eq!(send.try_post(buffer.pointer(), 1 << 31, null_mut(), 0).err(), Some(NET_INVALID_USAGE));
         assert_eq!(receive.try_post_group([&buffer; 2]), Err(NET_INVALID_USAGE));
-        // Release 0.1.0's listen takes one comm, and its handle has no trailer.
-        let mut old = decode(&nccl.listen(0).unwrap().1).encode().to_vec();
-        nccl.connect(0, old.clone()).unwrap();
-        assert_eq!(nccl.try_connect(0, &mut old).err(), Some(NET_INVALID_USAGE));
         for members in [&[][..], &[0, 0], &[0, 1]] {
             assert_eq!(nccl.fuse(members), Err(NET_INVALID_USAGE));
         }
         exchange((send, receive), MIB, MIB);
     });
-    assert_eq!(rank.lines_with("WARN").len(), 11);
+    assert_eq!(rank.lines_with("WARN").len(), 10);
 }
 
 #[test]

@@ -95,13 +95,29 @@ fn speed_and_guid_are_those_of_the_hardware() {
 }
 
 #[test]
-fn settings_replace_the_speed_and_the_latency() {
-    let rank = Rank::on_loopback(&[("NCCL_BRAID_SPEED_MBIT", "25000"), ("NCCL_BRAID_LATENCY_US", "40")]);
-    let reported = rank.run((), |job, ()| {
-        let (_, it) = job.nccl().properties(0).unwrap();
-        (it.speed_mbit, it.latency_us)
-    });
-    assert_eq!(reported, (25_000, 40.0));
+fn settings_replace_the_speed_and_the_latency_where_that_cannot_lead_nccl_to_ll() {
+    let protocols = [
+        ("", 0.0),
+        ("LL,Simple", 0.0),
+        ("^LL128", 0.0),
+        ("allreduce:Simple", 0.0),
+        ("Simple", 40.0),
+        ("^LL", 40.0),
+    ];
+    for (protocol, told) in protocols {
+        let given =
+            [("NCCL_BRAID_SPEED_MBIT", "25000"), ("NCCL_BRAID_LATENCY_US", "40"), ("NCCL_PROTO", protocol)];
+        let rank = Rank::on_loopback(&given);
+        let reported = rank.run((), |job, ()| {
+            let (_, it) = job.nccl().properties(0).unwrap();
+            (it.speed_mbit, it.latency_us)
+        });
+        assert_eq!(
+            (reported, rank.lines_with("is not told").len()),
+            ((25_000, told), usize::from(told == 0.0)),
+            "{protocol}"
+        );
+    }
 }
 
 #[test]

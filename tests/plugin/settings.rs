@@ -33,18 +33,20 @@ fn one_line_gives_version_interfaces_and_the_settings_that_differ() {
 }
 
 #[test]
-fn a_bad_value_of_any_setting_is_a_warning_and_the_default_is_used() {
-    let table = nccl_net_braid::config::TABLE;
+fn a_bad_value_of_any_setting_is_a_warning_and_a_safe_one_is_used() {
+    // Any text may name a key file.
+    let table: Vec<_> =
+        nccl_net_braid::config::TABLE.iter().filter(|it| it.name != "NCCL_BRAID_KEY_FILE").collect();
     let settings: Vec<_> = table.iter().map(|setting| (setting.name, "%s%n\nperhaps")).collect();
     let pair = Pair::on_loopback(&settings).idle(Traffic::Mixed);
     pair.transfer(30);
     for setting in table {
         assert_mentions(
-            &pair.sender.only_line_with(&format!("{}=", setting.name)),
+            &pair.sender.only_line_with(&format!("{}=\"", setting.name)),
             &["WARN", "%s%n", "perhaps", setting.accepts],
         );
     }
-    assert_mentions(&pair.sender.only_line_with("version"), &["all default"]);
+    assert_mentions(&pair.sender.only_line_with("version"), &["settings: NCCL_BRAID_ENCRYPT=on"]);
 }
 
 #[test]
@@ -96,14 +98,20 @@ fn variables_of_other_transports_are_honoured_or_named_once() {
 }
 
 #[test]
-fn outranking_rdma_devices_is_a_warning_unless_they_are_disabled() {
+fn on_a_host_with_rdma_it_offers_no_device_unless_the_job_asks_for_it() {
     require_root!();
     let script = "mount -t tmpfs none /sys/class && mkdir -p /sys/class/infiniband/mlx5_0 && exec \"$0\"";
-    let [enabled, disabled] = ["0", "1"].map(|value| {
-        let rank = Rank::under(&["unshare", "--mount", "sh", "-c", script], &[("NCCL_IB_DISABLE", value)]);
-        rank.run((), |job, ()| _ = job.nccl());
-        rank
-    });
-    assert_mentions(&enabled.only_warning(), &["RDMA", "mlx5_0", "NCCL_BRAID_ENABLE=0"]);
-    disabled.assert_no_warning();
+    for (given, devices, warnings) in [
+        (("NCCL_NET_PLUGIN", "libnccl-net.so"), 0, 0),
+        (("NCCL_NET_PLUGIN", "braid"), 1, 1),
+        (("NCCL_NET", "BRAID"), 1, 1),
+        (("NCCL_BRAID_ENCRYPT", "on"), 1, 1),
+        (("NCCL_IB_DISABLE", "1"), 1, 0),
+    ] {
+        let rank =
+            Rank::under(&["unshare", "--mount", "sh", "-c", script], &[("NCCL_IB_DISABLE", "0"), given]);
+        let offered = rank.run((), |job, ()| job.nccl().devices());
+        assert_eq!((offered, rank.lines_with("WARN").len()), (devices, warnings), "{given:?}");
+        assert_eq!(rank.lines_with("mlx5_0").is_empty(), given.0 == "NCCL_IB_DISABLE");
+    }
 }

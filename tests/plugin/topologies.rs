@@ -1,6 +1,6 @@
 //! Where NCCL's Socket connects, Braid connects. Each layout of hosts is tried with both.
 
-use nccl_net_braid::protocol::handle::Handle as Decoded;
+use nccl_net_braid::protocol::wire::handle::Handle as Decoded;
 
 use crate::harness::*;
 
@@ -248,8 +248,25 @@ fn further_addresses_are_not_rails_and_keep_to_the_interfaces_that_are_allowed()
     require_root!();
     let network = Network::with_links(&[&["192.0.2.#/24"], &["198.51.100.#/24"], &["203.0.113.#/24"]]);
     let handle = Rank::on(&network.near, &[("NCCL_SOCKET_IFNAME", "r0,r2")]).listen();
-    let (handle, trailer) = Decoded::decode_with_trailer(handle[..].try_into().unwrap()).unwrap();
-    let hosts = [handle.addresses, trailer.further]
+    let handle = Decoded::decode(handle[..].try_into().unwrap()).unwrap();
+    let hosts = [handle.addresses, handle.further]
         .map(|it| it.iter().map(|it| it.ip().to_string()).collect::<String>());
     assert_eq!(hosts, ["192.0.2.1", "203.0.113.1"]);
+}
+
+#[test]
+fn no_listener_has_a_wider_scope_than_the_chosen_address_and_each_is_logged() {
+    require_root!();
+    let network =
+        Network::with_links(&[&["10.1.0.#/24", "2001:db8::#/64"], &["11.0.0.#/24"], &["10.2.0.#/24"]]);
+    let rank = Rank::on(&network.near, &[]);
+    rank.listen();
+    let listeners = network.near.run("ss --no-header --listening --tcp --numeric");
+    let mut addresses: Vec<_> = listeners.lines().filter_map(|line| line.split_whitespace().nth(3)).collect();
+    addresses.sort_unstable();
+    assert!(
+        addresses.len() == 2 && addresses[0].starts_with("10.1.") && addresses[1].starts_with("10.2."),
+        "{listeners}"
+    );
+    addresses.iter().for_each(|address| assert_mentions(&rank.only_line_with(address), &["listening on"]));
 }

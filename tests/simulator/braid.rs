@@ -1,26 +1,23 @@
 //! Braid's end of a comm: the real endpoint, joined to the model's sockets.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use nccl_net_braid::protocol::frame::Welcome;
-use nccl_net_braid::protocol::handle::{HANDLE_BYTES, Handle};
+use nccl_net_braid::protocol::wire::handshake::HELLO_BYTES;
 use nccl_net_braid::protocol::{
-    Batch, EAGER_MAX, Endpoint, Failure, FlowId, Host, Loss, Options, Part, ReadPlan, Region, Role, Time,
+    BULK, Failure, FlowBudget, FlowId, LONG_PATH, Loss, Part, PeerHost, Pool, ReadPlan, Region, Role, Setup,
+    Target, TcpInfo, Time, Writer, Written,
 };
 
 use crate::caller::Requests;
-use crate::driver::{Driver, Readiness, Scratch, Sockets, setup};
+use crate::driver::{Admission, Driver, Readiness, Scratch, Sockets, setup};
 use crate::memory::Buffer;
-use crate::net::{Dial, Kernel, SocketOptions};
+use crate::net::{Dial, Kernel, Socket, SocketOptions};
 use crate::random::Random;
 use crate::scenario::Scenario;
 use crate::stream::{Source, Stream};
 
-/// What the plugin sets on its sockets.
-const OPTIONS: SocketOptions = SocketOptions { rto_max: Duration::from_secs(1), ..SocketOptions::LINUX };
 /// The longest that an unruly driver holds a plan, as a worker does when it loses its core.
 const LONGEST_HOLD: Duration = Duration::from_millis(3);
 const RECEIVE_QUEUES: usize = 4;
@@ -31,17 +28,20 @@ struct Table {
     comm: usize,
     side: usize,
     open: Vec<(FlowId, usize)>,
-    /// A plan may outlive its flow.
-    closed: Vec<(FlowId, usize)>,
-    /// Those whose handle has not been read.
+    /// Those whose hello has not been read.
     backlog: Vec<usize>,
     /// A receiver's caller starts once it has had a flow.
     accepted: bool,
-    /// On wire 1 it aborts as release 0.1.0 does: it voids its seals, and gives its buffers back
-    /// while the kernel may still read them.
-    wire_1: bool,
-    salvages: bool,
-    seals_void: Rc<Cell<bool>>,
+    /// It copies its first sends before it closes, as `deregMr` does and a bare close does not.
+    deregisters: bool,
+}
+
+/// What the comms of one rank share.
+#[derive(Default)]
+pub struct Process {
+    pool: Arc<Pool>,
+    budget: Arc<FlowBudget>,
+    peer_hosts: Vec<Arc<PeerHost>>,
 }
 
 pub struct BraidEnd {
@@ -59,20 +59,20 @@ pub struct Machine<'a> {
 }
 
 impl BraidEnd {
-    pub fn new(comm: usize, side: usize, scenario: &Scenario, shared: &Options) -> Self {
-        let mut random = Random(scenario.seed ^ (comm as u64) << 32);
-        let (role, token) = ([Role::Sender, Role::Receiver][side], [(); _].map(|()| random.next() as u8));
-        let setup = setup(role, token, scenario.network.rails.len(), scenario.max_flows, scenario.timeout);
-        let wire_1 = scenario.wire_1[side];
-        let endpoint = if wire_1 {
-            Endpoint::new(&setup, Time::ZERO)
-        } else {
-            Endpoint::with_options(&setup, shared.clone(), Time::ZERO)
+    pub fn new(comm: usize, side: usize, scenario: &Scenario, process: &mut Process) -> Self {
+        let peer_host = scenario.host_of(scenario.workload.comms[comm].ranks[1 - side]);
+        process.peer_hosts.resize_with(process.peer_hosts.len().max(peer_host + 1), Arc::default);
+        let setup = Setup {
+            timeout: scenario.timeout,
+            compression: scenario.compression,
+            seed: Random(scenario.seed ^ (comm as u64) << 32).next(),
+            budget: process.budget.clone(),
+            peer_host: process.peer_hosts[peer_host].clone(),
+            ..setup([Role::Sender, Role::Receiver][side], scenario.network.rails.len(), scenario.max_flows)
         };
-        Self {
-            driver: Driver::new(endpoint),
-            table: Table { comm, side, wire_1, salvages: scenario.seed % 2 == 1, ..Table::default() },
-        }
+        let mut driver = Driver::new(setup, scenario.protection, process.pool.clone());
+        driver.threads = scenario.threads;
+        Self { driver, table: Table { comm, side, deregisters: scenario.seed % 2 == 1, ..Table::default() } }
     }
 
     /// Notes that a socket is ready. One that it does not know was dialled by the peer.
@@ -85,7 +85,7 @@ impl BraidEnd {
     }
 
     /// Returns whether there may be more to do.
-    pub fn progress(&mut self, machine: Machine, scratch: &mut Scratch<Buffer>) -> bool {
+    pub fn progress(&mut self, machine: Machine, scratch: &mut Scratch) -> bool {
         let now = machine.kernel.now;
         self.driver.pass(&mut ModelSockets { table: &mut self.table, machine }, scratch, now)
     }
@@ -93,7 +93,7 @@ impl BraidEnd {
 
 impl Requests for BraidEnd {
     fn is_connected(&self) -> bool {
-        if self.table.side == 0 { self.driver.endpoint.is_connected() } else { self.table.accepted }
+        if self.table.side == 0 { self.driver.endpoint.has_connected() } else { self.table.accepted }
     }
 
     fn post(&mut self, buffer: Buffer, now: Time) -> u64 {
@@ -113,21 +113,17 @@ impl Requests for BraidEnd {
     }
 
     fn close(&mut self, now: Time) {
-        self.table.seals_void.set(self.table.wire_1);
-        // As `deregMr` does, and a bare close does not.
-        if self.table.salvages {
-            self.driver.endpoint.salvage();
+        if self.table.deregisters {
+            self.driver.endpoint.keep_pending_sends();
+            self.driver.copy_at_once(now);
         }
         self.driver.endpoint.close(now);
     }
 
+    /// The engine also waits until the kernel has let go, so no packet sees a reuse.
     fn give_back(&self, buffers: &mut VecDeque<Buffer>) {
-        if !self.driver.endpoint.lends_buffers() {
-            for buffer in buffers.drain(..) {
-                buffer.0.lent.set(false);
-                // The present driver waits until the kernel has let go, so no packet sees the reuse.
-                buffer.0.reused.set(self.table.wire_1);
-            }
+        if !self.driver.endpoint.has_pins() {
+            buffers.drain(..).for_each(|buffer| buffer.0.lent.set(false));
         }
     }
 }
@@ -139,8 +135,7 @@ struct ModelSockets<'a> {
 
 impl ModelSockets<'_> {
     fn connection(&self, flow: FlowId) -> usize {
-        let mut all = self.table.open.iter().chain(self.table.closed.iter().rev());
-        all.find(|(id, _)| *id == flow).expect("the endpoint named a flow that it never had").1
+        self.table.open.iter().find(|(id, _)| *id == flow).expect("the flow has no socket").1
     }
 
     fn ranks(&self) -> [usize; 2] {
@@ -152,103 +147,65 @@ impl ModelSockets<'_> {
         if count > 1 && scenario.unruly && random.chance(0.3) { 1 + random.scaled(count - 1) } else { count }
     }
 
-    fn gather(&self, batch: &Batch<Buffer>) -> Stream {
-        let (mut stream, zero_copy) = (Stream::default(), self.machine.scenario.zero_copy);
-        for part in batch.parts() {
+    /// Returns the bytes, and whether any go without a copy.
+    fn gather(&self, writer: &Writer<Buffer>) -> (Stream, bool) {
+        let (mut stream, mut zero_copied) = (Stream::default(), false);
+        for part in writer.parts() {
             match part {
-                Part::Inline(bytes) => stream.push_bytes(&batch.inline()[bytes.clone()]),
-                Part::Seal { bytes, .. } => {
-                    let void = if zero_copy { self.table.seals_void.clone() } else { Rc::default() };
-                    stream.push(Source::Seal(void), bytes.clone());
-                }
-                Part::Padding(len) => stream.push(Source::Padding, 0..*len),
-                Part::Payload { message, region, bytes } => {
-                    region.touch();
-                    let referenced = zero_copy && region.size() > EAGER_MAX;
-                    let source = if referenced {
-                        Source::Referenced(region.clone())
-                    } else {
-                        Source::Copied(*message)
-                    };
-                    stream.push(source, bytes.clone());
+                Part::Bytes(bytes) => stream.push_bytes(bytes),
+                Part::Padding(len) => stream.push(Source::Padding, 0..len),
+                Part::Buffer(buffer, bytes) => {
+                    buffer.touch();
+                    let is_referenced = self.machine.scenario.zero_copy && buffer.size() > BULK;
+                    zero_copied |= is_referenced;
+                    let copied = Source::Copied(buffer.0.message);
+                    stream
+                        .push(if is_referenced { Source::Referenced(buffer.clone()) } else { copied }, bytes);
                 }
             }
         }
-        stream
-    }
-}
-
-impl Host for ModelSockets<'_> {
-    fn silence(&self, flow: FlowId) -> Option<Duration> {
-        let &(_, connection) = self.table.open.iter().find(|(id, _)| *id == flow)?;
-        self.machine.kernel.silence(connection, self.table.side)
-    }
-
-    fn round_trip(&self, flow: FlowId) -> Option<Duration> {
-        let socket = &self.machine.kernel.connections[self.connection(flow)].sockets[self.table.side];
-        socket.connected.then_some(socket.sender.round_trip.smoothed)
-    }
-
-    fn min_round_trip(&self, flow: FlowId) -> Option<Duration> {
-        let socket = &self.machine.kernel.connections[self.connection(flow)].sockets[self.table.side];
-        socket.connected.then_some(socket.sender.round_trip.least)
-    }
-
-    fn path_mtu(&self, _flow: FlowId) -> Option<u32> {
-        Some(self.machine.scenario.network.mtu as u32)
-    }
-
-    fn interface_bytes(&self) -> Option<u64> {
-        Some(self.machine.kernel.sent_bytes(self.machine.scenario.host_of(self.ranks()[self.table.side])))
-    }
-
-    fn cpu_bound(&self) -> bool {
-        false
-    }
-
-    fn spare_flows(&self) -> isize {
-        isize::MAX
+        (stream, zero_copied)
     }
 }
 
 impl Sockets<Buffer> for ModelSockets<'_> {
     fn dial(&mut self, flow: FlowId, rail: usize, packet_limit: Option<u16>) {
         let hosts = self.ranks().map(|rank| self.machine.scenario.host_of(rank));
-        let options = SocketOptions { rto_min: self.machine.scenario.rto_min, ..OPTIONS };
+        let options = SocketOptions { rto_min: self.machine.scenario.rto_min, ..SocketOptions::LINUX };
         let dial =
             Dial { comm: self.table.comm, hosts, options, rail, dialer: self.table.side, packet_limit };
         self.table.open.push((flow, self.machine.kernel.dial(dial)));
     }
 
     fn close(&mut self, flow: FlowId, flush: bool) {
-        // A flow that was turned away as it arrived has no socket.
-        for entry in self.table.open.extract_if(.., |(id, _)| *id == flow) {
-            self.machine.kernel.close(entry.1, self.table.side, flush);
-            self.table.closed.push(entry);
+        for (_, connection) in self.table.open.extract_if(.., |(id, _)| *id == flow) {
+            self.machine.kernel.close(connection, self.table.side, flush);
         }
     }
 
-    fn accept(&mut self, mut admit: impl FnMut(usize, u32) -> Option<FlowId>) {
+    fn accept(&mut self, mut admit: impl FnMut(&[u8; HELLO_BYTES], u32) -> Admission) {
         let (Table { side, open, backlog, accepted, .. }, kernel) =
             (&mut *self.table, &mut self.machine.kernel);
         backlog.retain(|&connection| {
-            if kernel.readable(connection, *side) < HANDLE_BYTES {
+            if kernel.readable(connection, *side) < HELLO_BYTES {
                 let broken = kernel.connections[connection].sockets[*side].error.is_some();
                 if broken {
                     kernel.close(connection, *side, false);
                 }
                 return !broken;
             }
-            let handle = kernel.read(connection, *side, HANDLE_BYTES).to_array().expect("it has arrived");
-            let rail = Handle::decode(&handle).expect("a handle was damaged").rail.into();
-            *accepted = true;
-            if let Some(flow) = admit(rail, (connection % RECEIVE_QUEUES) as u32) {
-                open.push((flow, connection));
-            } else {
-                let mut answer = Stream::default();
-                answer.push_bytes(&Welcome::UnknownToken.encode());
-                kernel.write(connection, *side, &mut answer);
-                kernel.close(connection, *side, true);
+            let hello = kernel.read(connection, *side, HELLO_BYTES).to_array().expect("it has arrived");
+            match admit(&hello, (connection % RECEIVE_QUEUES) as u32) {
+                Ok(flow) => {
+                    open.push((flow, connection));
+                    *accepted = true;
+                }
+                Err(refusal) => {
+                    let mut answer = Stream::default();
+                    refusal.iter().for_each(|bytes| answer.push_bytes(bytes));
+                    kernel.write(connection, *side, &mut answer);
+                    kernel.close(connection, *side, true);
+                }
             }
             false
         });
@@ -271,15 +228,29 @@ impl Sockets<Buffer> for ModelSockets<'_> {
         }
     }
 
-    fn read(&mut self, flow: FlowId, plan: &ReadPlan<Buffer>, staged: &mut Vec<u8>) -> (usize, Option<Loss>) {
+    fn read(
+        &mut self,
+        flow: FlowId,
+        plan: ReadPlan,
+        to: Option<Target<Buffer>>,
+        staged: &mut Vec<u8>,
+    ) -> (usize, Option<Loss>) {
         let (connection, side) = (self.connection(flow), self.table.side);
-        let count = self
-            .shorten(self.machine.kernel.readable(connection, side).min(plan.direct_size() + plan.staging));
-        let (mut bytes, direct) =
-            (self.machine.kernel.read(connection, side, count), count.min(plan.direct_size()));
-        if let Some((buffer, range)) = &plan.direct {
-            assert!(!buffer.is_polled(), "the kernel was given a buffer that a GPU polls");
-            bytes.take(direct).store(buffer, range.start);
+        let count =
+            self.shorten(self.machine.kernel.readable(connection, side).min(plan.direct + plan.staging));
+        let mut bytes = self.machine.kernel.read(connection, side, count);
+        let direct = bytes.take(plan.direct);
+        match to {
+            Some(Target::Buffer(buffer, range)) => {
+                assert!(!buffer.is_polled(), "the kernel was given a buffer that a GPU polls");
+                direct.store(buffer, range.start);
+            }
+            Some(Target::Block(block)) => {
+                direct.append_to(staged);
+                block[..staged.len()].copy_from_slice(staged);
+                staged.clear();
+            }
+            None => assert_eq!(plan.direct, 0),
         }
         bytes.append_to(staged);
         if let Some((_, rate)) =
@@ -288,17 +259,39 @@ impl Sockets<Buffer> for ModelSockets<'_> {
             let Machine { busy_until, kernel, .. } = &mut self.machine;
             **busy_until = kernel.now.max(**busy_until) + Duration::from_secs_f64(count as f64 * 8.0 / rate);
         }
-        (direct, self.machine.kernel.connections[connection].sockets[side].error.filter(|_| count == 0))
+        (count, self.machine.kernel.connections[connection].sockets[side].error.filter(|_| count == 0))
     }
 
-    fn write(&mut self, flow: FlowId, batch: &mut Batch<Buffer>) -> (usize, bool) {
-        if self.machine.scenario.zero_copy && !self.table.wire_1 {
-            batch.mark_zero_copied();
+    fn write(&mut self, flow: FlowId, from: &Writer<Buffer>) -> Written {
+        let ((mut all, zero_copied), connection, side) =
+            (self.gather(from), self.connection(flow), self.table.side);
+        let wanted = self.shorten(all.len);
+        let mut bytes = all.take(wanted);
+        self.machine.kernel.write(connection, side, &mut bytes);
+        let unsent = self.machine.kernel.connections[connection].sockets[side].sender.unsent();
+        Written { count: wanted - bytes.len, is_full: bytes.len > 0, unsent, zero_copied }
+    }
+
+    fn await_drain(&mut self, flow: FlowId) {
+        let connection = self.connection(flow);
+        self.machine.kernel.connections[connection].sockets[self.table.side].wants_drain = true;
+    }
+
+    /// The model has only CUBIC, as on a host that refuses BBR.
+    fn tcp_info(&self, flow: FlowId) -> TcpInfo {
+        let (connection, kernel) = (self.connection(flow), &self.machine.kernel);
+        let socket @ Socket { sender, .. } = &kernel.connections[connection].sockets[self.table.side];
+        let min_round_trip = socket.connected.then_some(sender.round_trip.least);
+        TcpInfo {
+            silence: kernel.silence(connection, self.table.side),
+            blocked_for: (sender.unacked() == 0 && sender.unsent() > 0).then(|| kernel.now - socket.heard),
+            min_round_trip,
+            round_trip: sender.round_trip.smoothed,
+            acked: (sender.sent - sender.unacked()) as u64,
+            path_mtu: Some(kernel.network.mtu as u32),
+            is_loss_limited: min_round_trip >= Some(LONG_PATH)
+                && sender.transmitted > sender.sent + sender.mss,
         }
-        let (connection, wanted) = (self.connection(flow), self.shorten(batch.size()));
-        let mut bytes = self.gather(batch).take(wanted);
-        self.machine.kernel.write(connection, self.table.side, &mut bytes);
-        (wanted - bytes.len, bytes.len > 0)
     }
 
     fn hold(&mut self) -> Option<Time> {

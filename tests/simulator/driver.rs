@@ -1,14 +1,17 @@
-//! Drives one endpoint over sockets in memory, as the plugin's own drivers do over real ones.
+//! Drives one endpoint over sockets in memory, as the plugin's engine does over real ones.
 //!
 //! The allocation test, the benchmarks and the fuzzers include this file too, so it stands alone
 //! and allocates nothing once it is warm.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use nccl_net_braid::protocol::handle::{Handle, Token};
+use braid_codec::Codec;
+use nccl_net_braid::protocol::wire::handle::Handle;
+use nccl_net_braid::protocol::wire::handshake::{HELLO_BYTES, Hello, Secret, WELCOME_BYTES, Welcome};
+use nccl_net_braid::protocol::wire::record::Protection;
 use nccl_net_braid::protocol::{
-    Action, Batch, Endpoint, FlowId, Host, Loss, MAX_FLOWS, ReadPlan, Region, Role, STAGING_BYTES, Setup,
-    Time,
+    Action, Compression, CopyJob, Endpoint, FlowId, Host, Loss, Pool, ReadPlan, Region, Role, STAGING_BYTES,
+    Setup, SharedEndpoint, Stream, Target, TcpInfo, Time, Writer, Written,
 };
 
 /// More passes than any burst of work needs: an endpoint that asks for as many spins.
@@ -21,177 +24,302 @@ pub enum Readiness {
     Reset,
 }
 
+/// The flow that a hello has made, or what to tell its dialer before the close.
+pub type Admission = Result<FlowId, Option<[u8; WELCOME_BYTES]>>;
+
 /// The sockets of one endpoint.
-pub trait Sockets<R>: Host {
+pub trait Sockets<R> {
     fn dial(&mut self, flow: FlowId, rail: usize, packet_limit: Option<u16>);
     fn close(&mut self, flow: FlowId, flush: bool);
-    /// Offers each flow that the peer has dialled to `admit`, by its rail and its receive queue.
-    fn accept(&mut self, admit: impl FnMut(usize, u32) -> Option<FlowId>);
+    /// Offers each flow that the peer has dialled to `admit`, by its hello and its receive queue.
+    fn accept(&mut self, admit: impl FnMut(&[u8; HELLO_BYTES], u32) -> Admission);
     fn poll(&mut self, ready: &mut Vec<(FlowId, Readiness)>);
-    /// Returns how many bytes went to the plan's own buffer, and the error if the stream has ended.
-    fn read(&mut self, flow: FlowId, plan: &ReadPlan<R>, staged: &mut Vec<u8>) -> (usize, Option<Loss>);
-    /// Returns how many bytes were written, and whether the socket is full.
-    fn write(&mut self, flow: FlowId, batch: &mut Batch<R>) -> (usize, bool);
-    /// Until when the thread is kept from its next step with a plan.
+    /// Fills the target and then `staged`. Returns how many bytes came, and the error if the stream has ended.
+    fn read(
+        &mut self,
+        flow: FlowId,
+        plan: ReadPlan,
+        to: Option<Target<R>>,
+        staged: &mut Vec<u8>,
+    ) -> (usize, Option<Loss>);
+    fn write(&mut self, flow: FlowId, from: &Writer<R>) -> Written;
+    /// Has the flow reported as writable once all that it holds is sent.
+    fn await_drain(&mut self, _flow: FlowId) {}
+    fn tcp_info(&self, _flow: FlowId) -> TcpInfo {
+        TcpInfo::default()
+    }
+    /// Until when the thread is kept from its next step.
     fn hold(&mut self) -> Option<Time> {
         None
     }
 }
 
 /// What is left to do with a plan.
-enum Step<R> {
-    Read(ReadPlan<R>),
-    Write(Batch<R>),
+enum Step {
+    Read(ReadPlan),
+    Write,
     /// The answer to a write may come before the writer has reported it.
-    Report(Batch<R>, usize, bool),
+    Report(Written),
+}
+
+struct Flow<R> {
+    id: FlowId,
+    stream: Stream<R>,
+    /// While a thread is held up in it, no other runs it or closes it.
+    held: Option<(Time, Step)>,
+    closing: Option<bool>,
+    is_readable: bool,
+    is_writable: bool,
+    /// It is not read until the endpoint says so. If that forgets it, the run hangs.
+    is_parked: bool,
+    has_frames: bool,
 }
 
 /// Memory that any number of drivers can share.
-pub struct Scratch<R> {
-    batches: Vec<Batch<R>>,
+#[derive(Default)]
+pub struct Scratch {
     staged: Vec<u8>,
     ready: Vec<(FlowId, Readiness)>,
+    host: Host,
+    codec: Codec,
 }
 
-impl<R> Default for Scratch<R> {
-    fn default() -> Self {
-        Self { batches: Vec::new(), staged: Vec::with_capacity(STAGING_BYTES), ready: Vec::new() }
+struct At<'a, R>(&'a mut Endpoint<R>, Time);
+
+impl<R> SharedEndpoint<R> for At<'_, R> {
+    fn with<T>(&mut self, change: impl FnOnce(&mut Endpoint<R>, Time) -> T) -> Option<T> {
+        Some(change(self.0, self.1))
+    }
+
+    fn now(&self) -> Time {
+        self.1
     }
 }
 
-pub fn setup(role: Role, token: Token, rails: usize, max_flows: usize, timeout: Option<Duration>) -> Setup {
-    let card =
-        Handle { role, rail: 0, token, addresses: vec![([127, 0, 0, 1], 1).into()], host: String::new() };
-    Setup { card, rails, max_flows, timeout }
+pub fn setup(role: Role, rails: usize, max_flows: usize) -> Setup {
+    let (budget, peer_host, compression) = (Arc::default(), Arc::default(), Compression::Off);
+    Setup {
+        role,
+        rails,
+        max_flows,
+        timeout: None,
+        compression,
+        is_on_this_host: false,
+        seed: 1,
+        budget,
+        peer_host,
+    }
+}
+
+pub fn secret() -> Secret {
+    Secret::new(&[1; _], &[])
+}
+
+pub fn hello(role: Role, protection: Protection, rail: usize, serial: u32) -> Hello {
+    let (addresses, host, further) = (vec![([127, 0, 0, 1], 1).into()], String::new(), Vec::new());
+    let handle = Handle { token: [0; _], protection, addresses, host, latency_us: 0, further };
+    Hello { handle, role, comm: 0, rail: rail as u8, serial }
 }
 
 pub struct Driver<R> {
     pub endpoint: Endpoint<R>,
-    held: Vec<(Time, FlowId, Step<R>)>,
-    /// Flows that are not read until the endpoint says so. If it forgets one, the run hangs.
-    parked: Vec<FlowId>,
+    /// How many threads the endpoint is told that it has.
+    pub threads: usize,
+    role: Role,
+    protection: Protection,
+    secret: Secret,
+    pool: Arc<Pool>,
+    flows: Vec<Flow<R>>,
+    copies: Vec<(Time, CopyJob<R>)>,
 }
 
 impl<R: Region> Driver<R> {
-    pub fn new(endpoint: Endpoint<R>) -> Self {
-        Self { endpoint, held: Vec::new(), parked: Vec::with_capacity(MAX_FLOWS) }
+    pub fn new(setup: Setup, protection: Protection, pool: Arc<Pool>) -> Self {
+        let (role, endpoint) = (setup.role, Endpoint::new(setup, Time::ZERO));
+        Self {
+            endpoint,
+            threads: 1,
+            role,
+            protection,
+            secret: secret(),
+            pool,
+            flows: Vec::new(),
+            copies: Vec::new(),
+        }
+    }
+
+    pub fn is_parked(&self, id: FlowId) -> bool {
+        self.flows.iter().any(|flow| flow.id == id && flow.is_parked)
     }
 
     /// When to make the next pass, if no socket is ready before.
     pub fn next_wake(&self) -> Option<Time> {
-        self.held.iter().map(|(at, ..)| *at).chain(self.endpoint.poll_timeout()).min()
+        let held = self.flows.iter().filter_map(|flow| Some(flow.held.as_ref()?.0));
+        held.chain(self.copies.iter().map(|(at, _)| *at)).chain(self.endpoint.poll_timeout()).min()
     }
 
-    /// One turn of the event loop. Returns whether another may find work.
-    pub fn pass(&mut self, sockets: &mut impl Sockets<R>, scratch: &mut Scratch<R>, now: Time) -> bool {
-        let mut moved = false;
-        while let Some(index) = self.held.iter().position(|(at, ..)| *at <= now) {
-            let (_, flow, step) = self.held.remove(index);
-            self.perform(flow, step, sockets, scratch, now);
+    /// Makes the copies that the endpoint wants, on the caller's own thread.
+    pub fn copy_at_once(&mut self, now: Time) {
+        while let Some(job) = self.endpoint.poll_copy() {
+            self.endpoint.handle_copied(job.run(&self.pool, &mut Codec::default()), now);
         }
-        sockets.accept(|rail, queue| self.endpoint.handle_accepted(rail, queue, now));
-        let mut ready = std::mem::take(&mut scratch.ready);
-        sockets.poll(&mut ready);
-        for (flow, readiness) in ready.drain(..) {
+    }
+
+    /// Gives every flow a turn. Returns whether another pass may find work.
+    pub fn pass(&mut self, sockets: &mut impl Sockets<R>, scratch: &mut Scratch, now: Time) -> bool {
+        sockets.accept(|hello, queue| self.admit(hello, queue, now));
+        sockets.poll(&mut scratch.ready);
+        for (id, readiness) in scratch.ready.drain(..) {
+            let flow = self.flows.iter_mut().find(|flow| flow.id == id).expect("a socket has a flow");
             match readiness {
-                Readiness::Writable => self.handle_writable(flow),
-                Readiness::Reset => self.endpoint.handle_reset(flow),
-                Readiness::Readable if self.parked.contains(&flow) => {}
-                Readiness::Readable => {
-                    if let Some(plan) = self.endpoint.poll_read(flow) {
-                        self.begin(flow, Step::Read(plan), sockets, scratch, now);
-                        moved = true;
-                    } else if self.endpoint.is_parked(flow) {
-                        self.parked.push(flow);
-                    }
-                }
+                Readiness::Readable => flow.is_readable = true,
+                Readiness::Writable => (flow.is_writable, flow.has_frames) = (true, true),
+                Readiness::Reset => self.endpoint.handle_reset(id),
             }
         }
-        scratch.ready = ready;
+        let mut moved = self.obey(sockets, scratch, now);
+        for flow in &mut self.flows {
+            moved |= flow.turn(&mut At(&mut self.endpoint, now), sockets, scratch);
+        }
         let is_due = |endpoint: &Endpoint<R>| endpoint.poll_timeout().is_some_and(|at| at <= now);
         if !moved && is_due(&self.endpoint) {
-            self.endpoint.handle_timeout(sockets, now);
+            let (host, inspected) = (&mut scratch.host, self.endpoint.flows_to_inspect(now));
+            (host.threads, host.spare_flows) = (self.threads, isize::MAX);
+            host.flows.clear();
+            host.flows.extend(inspected.map(|id| (id, sockets.tcp_info(id))));
+            self.endpoint.handle_timeout(host, now);
             moved = true;
         }
         self.obey(sockets, scratch, now) || moved || is_due(&self.endpoint)
     }
 
-    fn handle_writable(&mut self, flow: FlowId) {
-        // A report that is still to come would say that the socket is full.
-        for (_, held, step) in &mut self.held {
-            if let Step::Report(_, _, full) = step {
-                *full &= *held != flow;
-            }
-        }
-        self.endpoint.handle_writable(flow);
+    fn admit(&mut self, bytes: &[u8; HELLO_BYTES], queue: u32, now: Time) -> Admission {
+        let hello = Hello::decode(bytes).map_err(|_| None)?;
+        assert!(self.secret.admits(bytes), "damage to a hello passed its checksum");
+        let (welcome, keys) = self.secret.welcome(bytes, self.protection, queue).expect("the hello is good");
+        let id = self
+            .endpoint
+            .handle_accepted(hello.rail.into(), now)
+            .ok_or(Some(Welcome::UnknownComm.refusal()))?;
+        self.flows.push(Flow::new(id, Stream::accepted(id, &welcome, keys, &self.pool)));
+        Ok(id)
     }
 
-    /// Carries out the endpoint's actions and writes. Returns whether there were any.
-    fn obey(&mut self, sockets: &mut impl Sockets<R>, scratch: &mut Scratch<R>, now: Time) -> bool {
+    /// Does what the endpoint asks for. Returns whether there was anything.
+    fn obey(&mut self, sockets: &mut impl Sockets<R>, scratch: &mut Scratch, now: Time) -> bool {
         let mut moved = false;
         loop {
             if let Some(action) = self.endpoint.poll_action() {
                 match action {
-                    Action::Dial { flow, rail } => {
-                        sockets.dial(flow, rail, self.endpoint.packet_limit().map(|it| it.0))
+                    Action::Dial { flow, rail, packet_limit } => {
+                        let hello = hello(self.role, self.protection, rail, flow.serial());
+                        let (bytes, greeting) = self.secret.greet(&hello).expect("there is randomness");
+                        self.flows.push(Flow::new(flow, Stream::dialled(flow, &bytes, greeting, &self.pool)));
+                        sockets.dial(flow, rail, packet_limit);
                     }
-                    Action::Close { flow, flush } => sockets.close(flow, flush),
+                    Action::Close { flow, flush } => self
+                        .flows
+                        .iter_mut()
+                        .filter(|it| it.id == flow)
+                        .for_each(|it| it.closing = Some(flush)),
                 }
-            } else if let Some(flow) = self.endpoint.poll_resumed() {
-                self.parked.retain(|&parked| parked != flow);
-            } else if let Some(flow) = self.endpoint.poll_writable() {
-                let mut batch = scratch.batches.pop().unwrap_or_default();
-                if self.endpoint.poll_write(flow, &mut batch) {
-                    self.begin(flow, Step::Write(batch), sockets, scratch, now);
-                } else {
-                    scratch.batches.push(batch);
-                }
+            } else if let Some(id) = self.endpoint.poll_ready() {
+                let flow =
+                    self.flows.iter_mut().find(|flow| flow.id == id).expect("the endpoint has only these");
+                (flow.is_parked, flow.has_frames) = (false, true);
+            } else if let Some(job) = self.endpoint.poll_copy() {
+                self.copies.push((sockets.hold().unwrap_or(now), job));
+            } else if let Some(index) = self.copies.iter().position(|(at, _)| *at <= now) {
+                let copied = self.copies.remove(index).1.run(&self.pool, &mut scratch.codec);
+                self.endpoint.handle_copied(copied, now);
+            } else if let Some(index) =
+                self.flows.iter().position(|it| it.closing.is_some() && it.held.is_none())
+            {
+                let flow = self.flows.remove(index);
+                sockets.close(flow.id, flow.closing == Some(true));
             } else {
                 return moved;
             }
             moved = true;
         }
     }
+}
 
-    fn begin(
-        &mut self,
-        flow: FlowId,
-        step: Step<R>,
-        sockets: &mut impl Sockets<R>,
-        scratch: &mut Scratch<R>,
-        now: Time,
-    ) {
-        match sockets.hold().filter(|&until| until > now) {
-            Some(until) => self.held.push((until, flow, step)),
-            None => self.perform(flow, step, sockets, scratch, now),
+impl<R: Region> Flow<R> {
+    fn new(id: FlowId, stream: Stream<R>) -> Self {
+        Self {
+            id,
+            stream,
+            held: None,
+            closing: None,
+            is_readable: false,
+            is_writable: true,
+            is_parked: false,
+            has_frames: true,
+        }
+    }
+
+    /// A step that was held up, or else a read and a write. Returns whether it did anything.
+    fn turn(&mut self, comm: &mut At<R>, sockets: &mut impl Sockets<R>, scratch: &mut Scratch) -> bool {
+        if let Some((_, step)) = self.held.take_if(|(at, _)| *at <= comm.1) {
+            self.perform(step, comm, sockets, scratch);
+            return true;
+        }
+        let is_free = |flow: &Self| flow.held.is_none() && flow.closing.is_none();
+        let reads = is_free(self) && !self.is_parked && (self.is_readable || self.stream.reader.has_unread());
+        if reads {
+            match self.stream.reader.plan(comm) {
+                Some(plan) => self.begin(Step::Read(plan), comm, sockets, scratch),
+                None => self.is_parked = true,
+            }
+        }
+        let writes =
+            is_free(self) && self.is_writable && (self.has_frames || self.stream.writer.has_unwritten());
+        if writes {
+            self.has_frames = false;
+            if self.stream.writer.plan(comm, &mut scratch.codec) {
+                self.begin(Step::Write, comm, sockets, scratch);
+            }
+        }
+        reads || writes
+    }
+
+    fn begin(&mut self, step: Step, comm: &mut At<R>, sockets: &mut impl Sockets<R>, scratch: &mut Scratch) {
+        match sockets.hold().filter(|&until| until > comm.1) {
+            Some(until) => self.held = Some((until, step)),
+            None => self.perform(step, comm, sockets, scratch),
         }
     }
 
     fn perform(
         &mut self,
-        flow: FlowId,
-        step: Step<R>,
+        step: Step,
+        comm: &mut At<R>,
         sockets: &mut impl Sockets<R>,
-        scratch: &mut Scratch<R>,
-        now: Time,
+        scratch: &mut Scratch,
     ) {
         match step {
             Step::Read(plan) => {
                 assert!((1..=STAGING_BYTES).contains(&plan.staging));
                 scratch.staged.clear();
-                let (direct, error) = sockets.read(flow, &plan, &mut scratch.staged);
-                self.endpoint.handle_read(flow, plan, direct, &scratch.staged, now);
+                self.is_readable = false;
+                let (count, error) =
+                    sockets.read(self.id, plan, self.stream.reader.target(), &mut scratch.staged);
+                self.stream.finish_read(comm, plan, count, &scratch.staged);
                 if let Some(loss) = error {
-                    self.endpoint.handle_loss(flow, loss, now);
+                    comm.0.handle_loss(self.id, loss, comm.1);
                 }
             }
-            Step::Write(mut batch) => {
-                let (count, full) = sockets.write(flow, &mut batch);
-                self.begin(flow, Step::Report(batch, count, full), sockets, scratch, now);
+            Step::Write => {
+                let written = sockets.write(self.id, &self.stream.writer);
+                self.is_writable = !written.is_full;
+                self.begin(Step::Report(written), comm, sockets, scratch);
             }
-            Step::Report(batch, count, full) => {
-                self.endpoint.handle_written(flow, &batch, count, full, now);
-                scratch.batches.push(batch);
+            Step::Report(written) => {
+                self.stream.writer.finish(comm, written);
+                if self.stream.writer.awaits_drain && !self.stream.writer.has_unwritten() {
+                    sockets.await_drain(self.id);
+                }
             }
         }
     }

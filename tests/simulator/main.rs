@@ -1,6 +1,6 @@
 //! The protocol core in a seeded simulator with virtual time. `docs/simulator.md` describes it.
 //!
-//! Every run checks exact delivery, that only final bytes are written, and that no buffer is
+//! Every run checks exact delivery, that a polled buffer gets only final bytes, and that no buffer is
 //! touched after it is given back. `BRAID_SEEDS=first..end` chooses the seeds of the random runs.
 
 mod agenda;
@@ -23,6 +23,7 @@ mod world;
 
 mod checks {
     mod budgets;
+    mod congestion;
     mod figures;
     mod liveness;
     mod model;
@@ -31,6 +32,5 @@ mod checks {
     mod recovery;
     mod restraint;
     mod round_trips;
-    mod seals;
     mod speed;
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use nccl_net_braid::protocol::Time;
+use nccl_net_braid::protocol::wire::record::Protection;
+use nccl_net_braid::protocol::{Compression, Time};
 
 use crate::net::{Change, Fault, Filter, Network, SocketOptions};
 use crate::workload::{MIB, Message, Workload};
@@ -76,8 +77,11 @@ pub struct Scenario {
     pub unruly: bool,
     /// Large messages are sent without a copy, as with `NCCL_BRAID_ZEROCOPY=on`.
     pub zero_copy: bool,
-    /// For senders, and for receivers: they speak wire 1 with no optional feature.
-    pub wire_1: [bool; 2],
+    /// With more than [`Protection::Headers`], or with compression, a run moves real bytes and is slower.
+    pub protection: Protection,
+    pub compression: Compression,
+    /// The workers that a rank says it has. They take no time.
+    pub threads: usize,
     pub seed: u64,
 }
 
@@ -97,7 +101,9 @@ impl Scenario {
             busy_rank: None,
             unruly: false,
             zero_copy: false,
-            wire_1: [false; 2],
+            protection: Protection::Headers,
+            compression: Compression::Off,
+            threads: 1,
             seed: 1,
         }
     }

@@ -1,12 +1,10 @@
 //! The bytes in a socket's buffer.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
 use nccl_net_braid::protocol::Region;
-use nccl_net_braid::protocol::frame::Frame;
 
 use crate::memory::{Buffer, OVERWRITTEN, contents};
 
@@ -17,8 +15,6 @@ pub enum Source {
     Copied(u64),
     /// Sent without a copy, so it is whatever the buffer holds when it is finally read.
     Referenced(Buffer),
-    /// A seal, and whether it has been voided by the time that it is read.
-    Seal(Rc<Cell<bool>>),
     Padding,
 }
 
@@ -34,10 +30,7 @@ impl Source {
     fn append_to(&self, range: Range<usize>, out: &mut Vec<u8>) {
         match (self, self.message()) {
             (Self::Bytes(bytes), _) => out.extend_from_slice(&bytes[range]),
-            (Self::Seal(void), _) => {
-                out.extend_from_slice(&Frame::Seal { intact: !void.get() }.encode()[range])
-            }
-            (_, Some(message)) => contents(message, range).for_each(|piece| out.extend_from_slice(piece)),
+            (_, Some(message)) => out.extend_from_slice(&contents(message, range)),
             _ => out.resize(out.len() + range.len(), OVERWRITTEN),
         }
     }
@@ -72,6 +65,16 @@ impl Stream {
             self.len -= cut - range.start;
             other.push(source, range.start..cut);
         }
+    }
+
+    /// Flips a bit of the byte at this offset, if there is one.
+    pub fn damage(&mut self, offset: usize) {
+        let mut whole = self.take(offset);
+        if let Some([byte]) = self.take(1).to_array() {
+            whole.push_bytes(&[byte ^ 1 << (offset % 8)]);
+        }
+        self.move_to(&mut whole, usize::MAX);
+        *self = whole;
     }
 
     pub fn take(&mut self, count: usize) -> Self {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use nccl_net_braid::protocol::{Endpoint, Features, Options, Role, Time};
+use nccl_net_braid::protocol::{Endpoint, Role, Time};
 
 use crate::agenda::Agenda;
-use crate::braid::{BraidEnd, Machine};
+use crate::braid::{BraidEnd, Machine, Process};
 use crate::caller::{Caller, Requests};
 use crate::driver::{MOST_PASSES, Scratch};
 use crate::memory::Buffer;
@@ -65,7 +65,7 @@ pub struct World {
     events: Agenda<Event>,
     /// Ends that have been given work.
     touched: Vec<usize>,
-    scratch: Scratch<Buffer>,
+    scratch: Scratch,
     random: Random,
 }
 
@@ -75,15 +75,14 @@ impl World {
         let mut kernel =
             Kernel::new(scenario.network.clone(), scenario.hosts.unwrap_or(ranks), !scenario.seed);
         (kernel.faults, kernel.lost_syns) = (scenario.faults.clone(), scenario.lost_syns.clone());
-        let shared: Vec<_> =
-            (0..ranks).map(|_| Options { features: Features::ALL, ..Options::default() }).collect();
+        let mut processes: Vec<_> = (0..ranks).map(|_| Process::default()).collect();
         let mut random = Random(scenario.seed);
         let mut events = Agenda::default();
         scenario.incidents.iter().for_each(|&(at, incident)| events.schedule(at, Event::Incident(incident)));
         (0..2 * comms.len()).for_each(|end| events.schedule(Time::ZERO, Event::Wake { end }));
         Self {
             ends: (0..comms.len())
-                .flat_map(|comm| Self::open(comm, &scenario, &shared, &mut kernel))
+                .flat_map(|comm| Self::open(comm, &scenario, &mut processes, &mut kernel))
                 .collect(),
             callers: comms
                 .iter()
@@ -101,11 +100,12 @@ impl World {
         }
     }
 
-    fn open(comm: usize, scenario: &Scenario, shared: &[Options], kernel: &mut Kernel) -> [End; 2] {
+    fn open(comm: usize, scenario: &Scenario, processes: &mut [Process], kernel: &mut Kernel) -> [End; 2] {
         let ranks = scenario.workload.comms[comm].ranks;
         let Transport::Socket(data_sockets) = scenario.transport else {
-            return [0, 1]
-                .map(|side| End::Braid(Box::new(BraidEnd::new(comm, side, scenario, &shared[ranks[side]]))));
+            return [0, 1].map(|side| {
+                End::Braid(Box::new(BraidEnd::new(comm, side, scenario, &mut processes[ranks[side]])))
+            });
         };
         let hosts = ranks.map(|rank| scenario.host_of(rank));
         // As shipped, it has only the control socket.

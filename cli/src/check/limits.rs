@@ -8,8 +8,8 @@ use std::sync::RwLock;
 use std::thread::Builder;
 
 use nccl_net_braid::config::{Io, Settings, ZeroCopy};
+use nccl_net_braid::engine::driver::Kind;
 use nccl_net_braid::host::{self, cpus};
-use nccl_net_braid::io::driver::Kind;
 use nix::sched::sched_getaffinity;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::Pid;
@@ -212,7 +212,7 @@ fn workers(settings: &Settings) -> Finding {
     let mask = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
     let outside: Vec<_> =
         settings.cpus.iter().flatten().filter(|&&cpu| mask.is_set(cpu) != Ok(true)).collect();
-    let allowance = cpus::rank_allowance();
+    let allowance = cpus::CpuShare::new().cpus();
     let pool = cpus::pool_size(settings, allowance);
     let state = format!("{allowance} CPU(s) allowed, up to {pool} workers");
     if !outside.is_empty() {

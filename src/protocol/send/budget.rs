@@ -1,127 +1,169 @@
 //! What a process's comms on one interface decide together: how many flows each may use, and dial.
+//!
+//! Too few flows can cost most of a link, and too many only a little, so an interface starts with many. As
+//! BBR sizes a window from two measurements, it then divides what it carries on many flows by what one flow
+//! carries when there are few. Both are rates while there is work, so each rank measures them alone, however
+//! slowly its neighbours feed it. Receivers say how many comms converge on them, which keeps an incast to the
+//! same budget.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::capacity::{Capacity, DIVERSITY, Direction, Reading, TRIAL_EPOCHS, Traffic};
-use super::rate::{EPOCH_BYTES, SMOOTHING};
+use super::rate::SMOOTHING;
 use crate::protocol::backoff::{Backoff, TokenBucket};
-use crate::protocol::host::{Host, Time};
+use crate::protocol::host::Time;
 use crate::sync::lock;
 
-/// Paths are taken to differ, or no longer to, when spare flows have said so by this majority.
-const MAJORITY: i32 = 3;
 /// Dials that a comm could do without are limited to this many a second, and twice as many at once.
 const DIALS_PER_SECOND: u32 = 64;
+/// Many flows are at least this many, which fills a link under the caps of the large clouds...
+const MANY_FLOWS: f64 = 16.0;
+/// ...and this many for each that is needed. The rest find out whether more would pay, and fill the paths
+/// that hashing left empty.
+const HEADROOM: f64 = 2.0;
+/// A rate is measured over at least this many bytes, which is several times a shaper's burst...
+const EPOCH_BYTES: f64 = (1 << 20) as f64;
+/// ...this many round trips, and this long.
+const EPOCH_ROUND_TRIPS: u32 = 2;
+const EPOCH_TIME: Duration = Duration::from_millis(2);
+/// A rate is the mean of this many epochs, which is also the length of a probe that goes well.
+const EPOCHS: usize = 8;
+/// A steady spell lasts at least this many epochs, which keeps a probe's cost to a few percent. After a probe
+/// that changed nothing, the next is this many times as long.
+const SHORTEST_SPELL: usize = 256;
+const SPELL_GROWTH: usize = 4;
+const LONGEST_SPELL: usize = 1 << 14;
+/// The peak halves in some seventy epochs, so that flows which have all turned slow are still seen to be.
+const PEAK_KEPT: f64 = 0.99;
+/// Few flows are enough if many carry less than this much more.
+const LEAST_GAIN: f64 = 1.1;
+/// A probe with few flows ends early once many are ahead by this much, which no noise explains.
+const CLEAR_GAIN: f64 = 1.5;
 
 /// Shared by the comms that a process has on one interface.
 #[derive(Debug, Default)]
 pub struct FlowBudget {
-    delivered: AtomicU64,
     interface: Mutex<Interface>,
-}
-
-/// What a comm has seen since its last report.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Report {
-    /// The highest sustained rate of a flow.
-    pub fastest: f64,
-    /// New flows that met a standing queue, and those that did not.
-    pub queued: u32,
-    pub unqueued: u32,
-    /// Chunks wait for TCP for longer than they travel, so more flows might help.
-    pub backlogged: bool,
-    /// Spare flows that found a free path, less those that met a queue.
-    pub votes: i32,
+    /// The comms on which large messages are due to arrive.
+    busy_receivers: AtomicUsize,
 }
 
 /// A comm's part of the budget, and what it knows of the interface.
 #[derive(Debug, Default)]
 pub(super) struct Share {
-    /// 0 until the comm has first been busy.
+    /// 0 until the comm has first delivered something large.
     pub flows: usize,
-    /// What the interface is carrying, as a share of its peak; `None` until it has one.
+    /// What the interface is carrying, as a share of what it can; `None` until that is known.
     pub utilization: Option<f64>,
-    /// Whether more flows than one are known to help.
-    pub is_multipath: bool,
-    pub is_trial_due: bool,
-    pub peak_rate: f64,
-    /// How many comms are busy when this one is. It falls slowly, or the last comm of each
-    /// all-to-all would dial the whole budget.
-    rivals: f64,
-    /// The flows that the interface counts as at work for it.
-    working: usize,
+    /// What one flow can carry, in bytes a second.
+    pub flow_rate: f64,
+    /// How many comms are busy when this one is, at whichever of its ends has more.
+    busy_comms: f64,
+    /// What the interface counts for it; no flows when it is not busy.
+    pub working: usize,
+    backlog: u64,
+}
+
+/// What a comm has done since its last report, and what it is doing now.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Report {
+    pub delivered: u64,
+    /// Its flows that are at work, and the bytes that they hold.
+    pub working: usize,
+    pub backlog: u64,
+    pub round_trip: Duration,
+    /// The flows that keep the process's threads busy.
+    pub thread_flows: usize,
+    /// The busy comms that arrive at the receiver's interface.
+    pub fan_in: usize,
+}
+
+/// Totals over the time in which some comm was busy.
+#[derive(Clone, Copy, Debug, Default)]
+struct Epoch {
+    bytes: f64,
+    seconds: f64,
+    flow_seconds: f64,
+}
+
+/// The last epochs with few flows, or with many.
+#[derive(Debug, Default)]
+struct History {
+    epochs: [Epoch; EPOCHS],
+    count: usize,
 }
 
 #[derive(Debug, Default)]
 struct Interface {
-    capacity: Capacity,
     busy_comms: usize,
     working_flows: usize,
-    /// Runs only while a comm is busy.
-    clock: Duration,
+    backlog: u64,
     ticked_at: Time,
-    readings: [Reading; 2],
-    /// The kernel's count of bytes sent, at the last reading.
-    counter: Option<u64>,
-    utilization: Option<f64>,
-    paths_differ: bool,
-    votes: i32,
+    epoch: Epoch,
+    /// Bytes that flows were given before their number last changed, and that say nothing of the new one.
+    stale_bytes: u64,
+    few: History,
+    many: History,
+    /// Bytes a second: the peaks of the interface and of one flow, which fade.
+    link_rate: f64,
+    flow_rate: f64,
+    /// The bytes that were delivered lately. They decay so that a full link keeps [`EPOCH_BYTES`].
+    recent_bytes: f64,
+    needs_few: bool,
+    is_probing: bool,
+    /// Epochs in the present probe or steady spell, and the length of the last steady one.
+    age: usize,
+    spell: usize,
+    /// All the bytes of its epochs. The first spell ends by these, so that a fast link soon has its flows.
+    carried: f64,
     next_spare: Backoff,
     dials: TokenBucket<{ 2 * DIALS_PER_SECOND as u64 }>,
     dials_earned: u64,
 }
 
 impl FlowBudget {
-    pub(super) fn handle_delivered(&self, bytes: u64) {
-        self.delivered.fetch_add(bytes, Relaxed);
-    }
-
-    /// Notes how many flows a comm has at work; 0 when it is not busy.
-    pub(super) fn set_working(&self, share: &mut Share, working: usize, now: Time) {
-        if working != share.working {
-            let mut interface = lock(&self.interface);
-            interface.tick(now);
-            interface.busy_comms =
-                interface.busy_comms + usize::from(working > 0) - usize::from(share.is_busy());
-            interface.working_flows = interface.working_flows + working - share.working;
-            share.working = working;
-        }
-    }
-
-    /// Takes a busy comm's report, and brings its share up to date.
-    pub(super) fn update(
-        &self,
-        share: &mut Share,
-        report: Report,
-        rails: usize,
-        epoch: Duration,
-        host: &impl Host,
-        now: Time,
-    ) {
+    /// Takes a comm's report, and brings its share up to date.
+    pub(super) fn update(&self, share: &mut Share, report: Report, now: Time) {
         let interface = &mut *lock(&self.interface);
-        interface.tick(now);
-        interface.capacity.peak_flow = interface.capacity.peak_flow.max(report.fastest);
-        interface.capacity.handle_new_flows(report.queued, report.unqueued);
-        interface.count_votes(report.votes, epoch, now);
-        if let Some(reading) = interface.read(self.delivered.load(Relaxed), epoch, host) {
-            let wants_more = report.backlogged && !host.cpu_bound();
-            if interface.capacity.handle_reading(reading, epoch, interface.working_flows, wants_more) {
-                // A trial's own flows have crowded the paths.
-                interface.votes /= 2;
-            }
+        interface.measure(&report, now);
+        if report.delivered > 0 {
+            interface.allot(share, &report);
         }
-        interface.allot(share, rails);
+        share.utilization = (interface.link_rate > 0.0).then(|| interface.recent_bytes / EPOCH_BYTES);
+        interface.busy_comms =
+            interface.busy_comms + usize::from(report.working > 0) - usize::from(share.working > 0);
+        interface.working_flows = interface.working_flows + report.working - share.working;
+        interface.backlog = interface.backlog + report.backlog - share.backlog;
+        (share.working, share.backlog) = (report.working, report.backlog);
+    }
+
+    /// Counts a receiver as busy or no longer so.
+    pub(in crate::protocol) fn count_receiver(&self, is_busy: bool) {
+        if is_busy {
+            self.busy_receivers.fetch_add(1, Relaxed)
+        } else {
+            self.busy_receivers.fetch_sub(1, Relaxed)
+        };
+    }
+
+    pub(in crate::protocol) fn fan_in(&self) -> usize {
+        self.busy_receivers.load(Relaxed)
     }
 
     /// Spares that meet queues make the whole interface wait, since its comms share their destinations' fate.
-    pub(super) fn may_try_spare(&self, epoch: Duration, now: Time) -> bool {
+    pub(super) fn handle_spare(&self, met_queue: bool, patience: Duration, now: Time) {
+        let backoff = &mut lock(&self.interface).next_spare;
+        if met_queue { backoff.wait(patience, now) } else { backoff.halve() }
+    }
+
+    pub(super) fn may_try_spare(&self, gap: Duration, now: Time) -> bool {
         let not_before = &mut lock(&self.interface).next_spare.not_before;
-        now >= *not_before && {
-            *not_before = now + epoch;
-            true
+        let is_due = now >= *not_before;
+        if is_due {
+            *not_before = now + gap;
         }
+        is_due
     }
 
     pub(super) fn may_dial(&self, now: Time) -> bool {
@@ -133,65 +175,94 @@ impl FlowBudget {
     }
 }
 
-impl Interface {
-    fn tick(&mut self, now: Time) {
-        let elapsed = now.saturating_sub(self.ticked_at);
-        self.ticked_at += elapsed;
-        if self.busy_comms > 0 {
-            self.clock += elapsed;
-        }
+impl History {
+    fn push(&mut self, epoch: Epoch) {
+        self.epochs[self.count % EPOCHS] = epoch;
+        self.count += 1;
     }
 
-    fn count_votes(&mut self, votes: i32, epoch: Duration, now: Time) {
-        match votes.signum() {
-            -1 => self.next_spare.wait(epoch * TRIAL_EPOCHS, now),
-            1 => self.next_spare.relent(),
-            _ => {}
-        }
-        self.votes = (self.votes + votes).clamp(-MAJORITY, MAJORITY);
-        if self.votes.abs() == MAJORITY {
-            self.paths_differ = self.votes > 0;
-        }
+    fn bytes_per(&self, time: fn(&Epoch) -> f64) -> f64 {
+        let sum = |field: fn(&Epoch) -> f64| self.epochs.iter().map(field).sum::<f64>();
+        sum(|it| it.bytes) / sum(time).max(f64::MIN_POSITIVE)
     }
 
-    /// Two readings span an epoch, and enough bytes that one segment more or less hardly counts.
-    fn read(&mut self, delivered: u64, epoch: Duration, host: &impl Host) -> Option<Reading> {
-        let ([before, last], peak) = (self.readings, self.capacity.peak().all);
-        let span = 2 * (self.clock - last.clock);
-        if span < epoch || (self.utilization.is_some() && span.as_secs_f64() * peak < EPOCH_BYTES as f64) {
-            return None;
-        }
-        let (own, counter) = (delivered as f64, host.interface_bytes());
-        let sent = counter.zip(std::mem::replace(&mut self.counter, counter));
-        let sent = sent.map_or(own - last.bytes.own, |(now, before)| now.saturating_sub(before) as f64);
-        let reading = Reading { clock: self.clock, bytes: Traffic { own, all: last.bytes.all + sent } };
-        self.readings = [last, reading];
-        self.utilization = (peak > 0.0).then(|| reading.rates_since(before).all / peak);
-        Some(reading)
+    fn rate(&self) -> f64 {
+        self.bytes_per(|it| it.seconds)
     }
 
-    fn allot(&self, share: &mut Share, rails: usize) {
-        let capacity = &self.capacity;
-        let budget = match (capacity.flows_are_the_limit, self.paths_differ) {
-            (true, _) => capacity.flows(self.paths_differ),
-            (false, true) => capacity.flows(self.paths_differ).min(DIVERSITY),
-            (false, false) => 0.0,
-        };
-        share.rivals = (share.rivals * (1.0 - SMOOTHING.powi(3))).max(self.busy_comms as f64).max(1.0);
-        let flows = ((budget / share.rivals).round() as usize).max(rails);
-        share.flows = match capacity.trial() {
-            None => flows,
-            Some(Direction::More) => (2 * flows).max((DIVERSITY / 2.0 / share.rivals) as usize),
-            Some(Direction::Fewer) => rails,
-        };
-        share.is_multipath = capacity.flows_are_the_limit || self.paths_differ;
-        share.is_trial_due = capacity.is_trial_due(self.clock);
-        (share.utilization, share.peak_rate) = (self.utilization, capacity.peak_flow);
+    fn flow_rate(&self) -> f64 {
+        self.bytes_per(|it| it.flow_seconds)
     }
 }
 
-impl Share {
-    pub fn is_busy(&self) -> bool {
-        self.working > 0
+impl Interface {
+    fn has_many(&self) -> bool {
+        self.needs_few == self.is_probing
+    }
+
+    fn measure(&mut self, report: &Report, now: Time) {
+        let elapsed = now.saturating_sub(self.ticked_at);
+        self.ticked_at += elapsed;
+        let seconds = if self.busy_comms > 0 { elapsed.as_secs_f64() } else { 0.0 };
+        self.recent_bytes *= (-seconds * self.link_rate / EPOCH_BYTES).exp();
+        self.recent_bytes += report.delivered as f64;
+        if self.stale_bytes > 0 {
+            self.stale_bytes = self.stale_bytes.saturating_sub(report.delivered);
+            return;
+        }
+        self.epoch.bytes += report.delivered as f64;
+        self.epoch.seconds += seconds;
+        self.epoch.flow_seconds += seconds * self.working_flows as f64;
+        let shortest = (EPOCH_ROUND_TRIPS * report.round_trip).max(EPOCH_TIME);
+        if self.epoch.bytes >= EPOCH_BYTES
+            && self.epoch.seconds >= shortest.as_secs_f64()
+            && report.delivered > 0
+        {
+            self.end_epoch();
+        }
+    }
+
+    fn end_epoch(&mut self) {
+        let (epoch, had_many) = (std::mem::take(&mut self.epoch), self.has_many());
+        if had_many { &mut self.many } else { &mut self.few }.push(epoch);
+        let (few, many) = (self.few.rate(), self.many.rate());
+        self.link_rate = (PEAK_KEPT * self.link_rate).max(if had_many { many } else { few });
+        self.flow_rate =
+            (PEAK_KEPT * self.flow_rate).max(if had_many { &self.many } else { &self.few }.flow_rate());
+        self.age += 1;
+        self.carried += epoch.bytes;
+        let is_clear = many >= CLEAR_GAIN * few;
+        if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
+            let needs_few = many < LEAST_GAIN * few;
+            let is_unchanged = std::mem::replace(&mut self.needs_few, needs_few) == needs_few;
+            self.spell =
+                if is_unchanged { SPELL_GROWTH * self.spell.max(SHORTEST_SPELL) } else { SHORTEST_SPELL };
+        } else if !self.is_probing
+            && self.age >= self.spell.max(2 * EPOCHS)
+            && self.carried >= SHORTEST_SPELL as f64 * EPOCH_BYTES
+        {
+            *if had_many { &mut self.few } else { &mut self.many } = History::default();
+        } else {
+            return;
+        }
+        (self.is_probing, self.age, self.spell) = (!self.is_probing, 0, self.spell.min(LONGEST_SPELL));
+        if self.has_many() != had_many {
+            self.stale_bytes = self.backlog;
+        }
+    }
+
+    fn allot(&self, share: &mut Share, report: &Report) {
+        let busy = self.busy_comms.max(report.fan_in).max(1) as f64;
+        share.busy_comms =
+            if share.flows == 0 { busy } else { share.busy_comms + SMOOTHING * (busy - share.busy_comms) };
+        let needed = if self.few.count > 0 {
+            self.many.rate() / self.few.flow_rate().max(self.flow_rate)
+        } else {
+            0.0
+        };
+        let many = (HEADROOM * needed).max(MANY_FLOWS);
+        let flows = (report.thread_flows as f64).max(if self.has_many() { many } else { 0.0 });
+        share.flows = (flows / share.busy_comms).round().max(1.0) as usize;
+        share.flow_rate = self.flow_rate;
     }
 }

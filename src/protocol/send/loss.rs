@@ -2,54 +2,59 @@
 //!
 //! Lateness alone proves nothing: the receiver may be busy, or all flows may share one queue. A flow
 //! is at fault only if TCP still has its bytes in flight, and another flow has delivered on time
-//! something that was sent later.
+//! something that was sent later. If it has gone silent, that delivery need not be on time.
 
 use std::time::Duration;
 
 use super::outbox::{Delivery, Standing};
+use super::path_mtu::HANDSHAKE_BYTES;
 use super::queue::Queue;
 use crate::protocol::backoff::TokenBucket;
 use crate::protocol::flow::{Flow, Flows};
-use crate::protocol::frame::Frame;
 use crate::protocol::host::{Host, Region, Time};
 use crate::protocol::limits::BULK;
+use crate::protocol::wire::frame::Frame;
 
 /// A frame is late after this many times its expected duration. A needless resend doubles the
-/// margin, and a useful one narrows it again.
+/// margin, as does a new flow that meets a queue. One that does not halves it.
 const MARGIN: std::ops::RangeInclusive<f64> = 1.5..=6.0;
 /// Added for the jitter of two polling threads, as in QUIC's timers.
-pub(super) const GRANULARITY: Duration = Duration::from_millis(1);
+const GRANULARITY: Duration = Duration::from_millis(1);
 /// Longer than TCP's delayed acknowledgement (40 ms), so a healthy flow is never this quiet.
 const PATIENCE: Duration = Duration::from_millis(50);
-/// TCP has timed out twice by now, so the path is dead rather than crowded.
+/// TCP has timed out twice by now, so the path is more likely dead than crowded.
 const DEAD_AFTER: Duration = Duration::from_secs(1);
+/// A late flow is looked at again after this part of its wait.
+const REVIEWS_PER_WAIT: u32 = 8;
 /// Each byte of a resend is paid for by this many that were delivered...
 const DELIVERED_PER_RESENT: u64 = 8;
 /// ...and this many can be saved up: NCCL's window on a channel.
 const RESEND_BURST: u64 = 4 << 20;
+/// The kernel reports times in ticks of up to this length.
+const KERNEL_TICK: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub(super) struct LossDetector {
     pub round_trip: Duration,
-    /// On a saturated core answers are late because threads are, and probes add to their work.
-    pub cpu_bound: bool,
     /// The least that a flow should carry, even if its siblings do not.
     pub expected_rate: f64,
-    /// Until more flows are known to help, a flow must also be late by [`Self::patience`].
-    pub is_multipath: bool,
     margin: f64,
-    /// When the last frame that arrived on time was sent.
+    /// When the last frame was sent that arrived on time, that arrived at all, and that was large and arrived.
     on_time: Time,
+    delivered: Time,
+    bulk_delivered: Time,
     resends: TokenBucket<RESEND_BURST>,
 }
 
 /// What a review found.
 #[derive(Debug, Default)]
 pub(super) struct Findings {
-    /// A flow is late, and the next acknowledgement may convict it.
+    /// A flow is late, and the next acknowledgement may show it at fault.
     pub in_doubt: bool,
     /// A flow is late with bytes in flight, so it is the network that the comm waits for.
     pub is_held_up: bool,
+    /// The filler with which another flow can show that it does better than a silent one.
+    pub filler: Option<u32>,
     pub next_review: Option<Time>,
 }
 
@@ -63,11 +68,11 @@ impl Default for LossDetector {
     fn default() -> Self {
         Self {
             round_trip: Duration::ZERO,
-            cpu_bound: false,
+            expected_rate: 0.0,
             margin: *MARGIN.start(),
             on_time: Time::ZERO,
-            expected_rate: 0.0,
-            is_multipath: false,
+            delivered: Time::ZERO,
+            bulk_delivered: Time::ZERO,
             resends: TokenBucket::default(),
         }
     }
@@ -79,14 +84,28 @@ impl LossDetector {
     }
 
     /// How long the answer to `bytes` may take on a flow that is well.
-    fn allowance(&self, bytes: u64, rate: f64) -> Duration {
-        let expected = self.round_trip.as_secs_f64() + bytes as f64 / rate.max(self.expected_rate).max(1.0);
-        GRANULARITY + Duration::from_secs_f64(expected * self.margin)
+    fn allowance(&self, bytes: u64, flow: &Flow) -> Duration {
+        let rate = flow.outbox.typical_rate.max(self.expected_rate).max(1.0);
+        let expected = self.round_trip.as_secs_f64() + bytes as f64 / rate;
+        (GRANULARITY + Duration::from_secs_f64(expected * self.margin)).min(DEAD_AFTER + self.patience())
+    }
+
+    /// Whether a flow has waited for an answer for longer than it should.
+    pub fn is_late(&self, flow: &Flow, now: Time) -> bool {
+        match flow.outbox.awaited() {
+            Some((since, bytes)) => now >= since.max(flow.outbox.cleared_at) + self.allowance(bytes, flow),
+            None => flow.is_greeting() && now >= flow.born + self.patience(),
+        }
     }
 
     /// The first wait before a probe asks for news.
     pub fn probe_timeout(&self) -> Duration {
-        if self.cpu_bound { self.patience() } else { 2 * (GRANULARITY + self.round_trip) }
+        2 * (GRANULARITY + self.round_trip)
+    }
+
+    /// The longer a comm has stood still, the less often it is looked at.
+    pub fn next_review(&self, still_since: Time, now: Time) -> Time {
+        now + (now.saturating_sub(still_since).min(DEAD_AFTER) / REVIEWS_PER_WAIT).max(self.probe_timeout())
     }
 
     /// Probes are as far apart as the wait has been long, but a fault hides for less than a second.
@@ -95,9 +114,10 @@ impl LossDetector {
     }
 
     pub fn handle_delivery(&mut self, flow: &mut Flow, delivery: Delivery, now: Time) {
+        let is_bulk = delivery.bytes >= BULK as u64;
         match flow.outbox.standing {
             Standing::Benched { by } if now < by && flow.outbox.chunks().next().is_none() => {
-                if delivery.bytes >= BULK as u64 {
+                if is_bulk {
                     self.margin = (2.0 * self.margin).min(*MARGIN.end());
                 }
                 flow.outbox.standing = Standing::Standby;
@@ -105,16 +125,20 @@ impl LossDetector {
             Standing::Benched { .. } => {}
             _ => {
                 self.resends.fill(delivery.bytes / DELIVERED_PER_RESENT);
-                if delivery.took <= self.allowance(delivery.bytes, flow.outbox.typical_rate) {
+                self.delivered = self.delivered.max(delivery.sent_at);
+                if is_bulk {
+                    self.bulk_delivered = self.bulk_delivered.max(delivery.sent_at);
+                }
+                if delivery.took <= self.allowance(delivery.bytes, flow) {
                     self.on_time = self.on_time.max(delivery.sent_at);
                 }
             }
         }
     }
 
-    /// Notes that a benched flow did not catch up, so the resend was useful.
-    pub fn handle_replaced(&mut self) {
-        self.margin = (self.margin / 2.0).max(*MARGIN.start());
+    /// Where new flows meet the same queue as the old ones, a replacement gains nothing.
+    pub fn handle_new_flow(&mut self, met_queue: bool) {
+        self.margin = (self.margin * if met_queue { 2.0 } else { 0.5 }).clamp(*MARGIN.start(), *MARGIN.end());
     }
 
     /// Probes and benches flows. With no `room` on the interface, a resend would only add to a queue.
@@ -122,78 +146,113 @@ impl LossDetector {
         &mut self,
         flows: &mut Flows,
         queue: &mut Queue<R>,
-        host: &impl Host,
+        host: &Host,
         has_room: bool,
         now: Time,
     ) -> Findings {
         let mut findings = Findings::default();
         flows.each(|flow, dirty| {
-            match self.probe_due(flow) {
-                Some(due) if due > now => findings.review_by(due),
-                Some(_) => {
-                    flow.outbox.push(Frame::Probe { filler: 0 }, queue.features, now);
-                    dirty.insert(flow.id);
-                    findings.review_by(now + self.probe_timeout());
-                }
-                None => {}
+            let was_due = self.probe(flow, &mut findings, now);
+            if was_due {
+                dirty.insert(flow.id);
             }
-            let Some((since, bytes)) = flow.outbox.awaited() else { return };
-            let allowance = self.allowance(bytes, flow.outbox.typical_rate).min(DEAD_AFTER + self.patience());
-            let since = since.max(flow.outbox.excused_at);
-            let waited = now.saturating_sub(since);
-            // A late flow is looked at again and again, each time a little later.
-            let pause = allowance.checked_sub(waited).unwrap_or(waited / 8).min(DEAD_AFTER / 8);
-            findings.review_by(now + pause.max(if self.cpu_bound { PATIENCE / 8 } else { GRANULARITY / 4 }));
-            if waited < allowance {
-                return;
-            }
-            let Some(silence) = silence(flow, host, now) else { return flow.outbox.excused_at = now };
-            findings.is_held_up = true;
-            flow.silent |=
-                silence >= self.patience() + if flow.is_open() { DEAD_AFTER } else { Duration::ZERO };
-            if !flow.is_open() || flow.outbox.is_benched() {
-                return;
-            }
-            let overtaken =
-                self.on_time >= since + allowance / 2 && (self.is_multipath || waited >= self.patience());
-            if flow.silent || (overtaken && has_room && self.resends.take(flow.outbox.backlog())) {
-                flow.outbox.standing = Standing::Benched { by: now + allowance.div_f64(self.margin) };
-                flow.outbox.supersede(queue);
+            if flow.is_greeting() {
+                flow.silent |=
+                    host.silence(flow.id).is_some_and(|it| self.silence(flow, it, now) >= self.patience());
             } else {
-                findings.in_doubt = true;
+                self.judge(flow, queue, host, has_room, &mut findings, now);
             }
         });
-        let is_idle = |flow: &&Flow| flow.outbox.is_active() && flow.outbox.awaited().is_none();
-        if findings.in_doubt
-            && has_room
-            && let Some(idle) = flows.iter().filter(is_idle).min_by_key(|flow| flow.heard)
-            && now >= idle.heard + self.round_trip + GRANULARITY
-        {
-            flows.send(idle.id, Frame::Probe { filler: 0 }, queue.features, now);
+        let is_idle = |flow: &Flow| {
+            flow.outbox.is_active()
+                && flow.outbox.awaited().is_none()
+                && now >= flow.heard + self.round_trip + GRANULARITY
+        };
+        // One flow that is on time is evidence enough. After a silence all are tried, as each may take as long to fail.
+        let witnesses =
+            if findings.filler.is_some() { usize::MAX } else { (findings.in_doubt && has_room).into() };
+        for _ in 0..witnesses {
+            let Some(idle) = flows.iter().filter(|flow| is_idle(flow)).min_by_key(|flow| flow.heard) else {
+                break;
+            };
+            flows.send(idle.id, Frame::Probe { filler: findings.filler.unwrap_or(0) }, now);
         }
         findings
     }
 
-    /// A probe draws the acknowledgement that small messages did not ask for, lets TCP repair a lost
-    /// tail at once, and shows up a dead path on which nothing else is in flight.
-    fn probe_due(&self, flow: &Flow) -> Option<Time> {
-        let outbox = &flow.outbox;
-        if flow.is_greeting() && outbox.backlog() == 0 {
-            return Some(flow.born + self.patience());
+    fn judge<R: Region>(
+        &mut self,
+        flow: &mut Flow,
+        queue: &mut Queue<R>,
+        host: &Host,
+        has_room: bool,
+        findings: &mut Findings,
+        now: Time,
+    ) {
+        let Some((asked, bytes)) = flow.outbox.awaited() else { return };
+        let (since, allowance) = (asked.max(flow.outbox.cleared_at), self.allowance(bytes, flow));
+        let waited = now.saturating_sub(since);
+        let pause = allowance.saturating_sub(waited).max(now.saturating_sub(asked) / REVIEWS_PER_WAIT);
+        findings.review_by(now + pause.clamp(GRANULARITY / 4, DEAD_AFTER / REVIEWS_PER_WAIT));
+        if !flow.silent {
+            let Some(tcp) = host.tcp(flow.id).filter(|_| waited >= allowance) else { return };
+            // A flow that has waited for its receiver gets a full allowance from when it is seen to move again.
+            let was_clear = std::mem::replace(&mut flow.outbox.is_clear, tcp.silence.is_none());
+            let Some(silence) = tcp.silence.filter(|_| !was_clear || asked > flow.outbox.cleared_at) else {
+                return flow.outbox.cleared_at = now;
+            };
+            flow.silent = self.silence(flow, silence, now) >= self.patience() + DEAD_AFTER;
         }
-        let (since, last_sent) = (outbox.waits().next()?, outbox.waits().next_back()?);
-        let first = outbox.awaited().map_or(Duration::ZERO, |it| self.allowance(it.1, outbox.typical_rate));
-        let first = first.min(DEAD_AFTER / 2).max(self.probe_timeout());
-        (!flow.silent && outbox.unwritten() == 0).then(|| self.next_probe(since, last_sent, first))
+        findings.is_held_up = true;
+        if flow.outbox.is_benched() {
+            return;
+        }
+        let is_overtaken = self.on_time >= since + allowance / 2;
+        // A path may pass small packets and lose large ones.
+        let filler = if flow.outbox.backlog() > HANDSHAKE_BYTES { BULK as u32 } else { 0 };
+        let is_outlived =
+            flow.silent && if filler > 0 { self.bulk_delivered } else { self.delivered } > asked;
+        if is_outlived || (is_overtaken && has_room && self.resends.take(flow.outbox.backlog())) {
+            flow.outbox.standing = Standing::Benched { by: now + allowance.div_f64(self.margin) };
+            flow.outbox.supersede(queue);
+        } else {
+            findings.in_doubt = true;
+            findings.filler = findings.filler.max(flow.silent.then_some(filler));
+        }
     }
-}
 
-/// How long the peer's kernel has owed an answer; `None` if it owes none.
-fn silence(flow: &Flow, host: &impl Host, now: Time) -> Option<Duration> {
-    /// The kernel reports times in ticks of up to this length.
-    const KERNEL_TICK: Duration = Duration::from_millis(10);
-    let answered = now.saturating_sub(host.silence(flow.id)?);
-    // It had nothing to answer until the next frame was written.
-    let asked = flow.outbox.waits().find(|&at| at > answered + KERNEL_TICK);
-    Some(now.saturating_sub(asked.unwrap_or(answered)))
+    /// A probe draws the acknowledgement that small messages did not ask for, lets TCP repair a lost
+    /// tail at once, and shows up a dead path on which nothing else is in flight. Returns whether one was due.
+    fn probe(&self, flow: &mut Flow, findings: &mut Findings, now: Time) -> bool {
+        let outbox = &flow.outbox;
+        let due = match (outbox.waits().next(), outbox.waits().next_back()) {
+            _ if flow.silent || outbox.unwritten() > 0 => return false,
+            _ if flow.is_greeting() => {
+                self.next_probe(flow.born, outbox.nudged_at.max(flow.born), self.patience())
+            }
+            (Some(since), Some(last_sent)) => {
+                let first = outbox.awaited().map_or(Duration::ZERO, |(_, bytes)| self.allowance(bytes, flow));
+                self.next_probe(since, last_sent, first.min(DEAD_AFTER / 2).max(self.probe_timeout()))
+            }
+            _ => return false,
+        };
+        if due > now {
+            findings.review_by(due);
+        } else if flow.is_greeting() {
+            flow.outbox.nudged_at = now;
+            flow.outbox.nudge_due = true;
+            findings.review_by(now + self.patience());
+        } else {
+            flow.outbox.push(Frame::Probe { filler: 0 }, now);
+            findings.review_by(now + self.probe_timeout());
+        }
+        due <= now
+    }
+
+    /// How long the peer's kernel has owed an answer. It had none to give until the next frame was written.
+    fn silence(&self, flow: &Flow, since_last_answer: Duration, now: Time) -> Duration {
+        let answered = now.saturating_sub(since_last_answer);
+        let mut writes = flow.outbox.waits().chain(flow.is_greeting().then_some(flow.outbox.nudged_at));
+        now.saturating_sub(writes.find(|&at| at > answered + KERNEL_TICK).unwrap_or(answered))
+    }
 }

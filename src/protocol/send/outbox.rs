@@ -5,11 +5,9 @@ use std::time::Duration;
 
 use super::queue::Queue;
 use super::rate::Estimate;
-use crate::protocol::features::Features;
-use crate::protocol::frame::{Chunk, Frame};
 use crate::protocol::host::{Region, Time};
-use crate::protocol::limits::HEADER_BYTES;
-use crate::protocol::transfer::{Batch, Part};
+use crate::protocol::wire::frame::{Chunk, Frame};
+use crate::protocol::wire::record::HEADER_BYTES;
 
 /// A peer paused for hours is probed for hours; only this many probes are remembered.
 const REMEMBERED_PROBES: usize = 16;
@@ -28,28 +26,15 @@ pub(super) enum Standing {
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     frame: Frame,
-    features: Features,
-    /// The stream offset just past the frame.
-    end: u64,
+    /// Its place among the flow's frames, from 1.
+    number: u64,
+    /// Its bytes on the wire, which are known for sure once it is written.
+    size: u64,
     queued_at: Time,
     /// No frame was ahead of it.
     alone: bool,
-    /// Its bytes were handed back, for another flow to carry.
+    /// Its chunk was handed back, for another flow to carry.
     superseded: bool,
-}
-
-impl Entry {
-    fn is_sealed(&self) -> bool {
-        self.frame.is_sealed() && !self.features.contains(Features::NO_SEALS)
-    }
-
-    fn size(&self) -> u64 {
-        (HEADER_BYTES + self.frame.payload() + if self.is_sealed() { HEADER_BYTES } else { 0 }) as u64
-    }
-
-    fn wants_ack(&self) -> bool {
-        matches!(self.frame, Frame::Probe { .. } | Frame::Data(Chunk { wants_ack: true, .. }))
-    }
 }
 
 /// What one acknowledgement covered.
@@ -62,23 +47,39 @@ pub(super) struct Delivery {
     pub sent_at: Time,
 }
 
-/// Offsets count the bytes of frames: `acked <= written <= queued`.
+/// A frame is queued, then taken by the writer, written to the kernel, and sent by TCP. Each of those
+/// fields counts the leading entries that have come so far.
 #[derive(Debug, Default)]
 pub(in crate::protocol) struct Outbox {
     entries: VecDeque<Entry>,
-    queued: u64,
-    written: u64,
+    taken: usize,
+    written: usize,
+    sent: usize,
+    /// Frames that were ever queued, and the last that the writer has reported as written.
+    frames: u64,
+    reported: u64,
+    backlog: u64,
+    unwritten: u64,
+    /// Bytes that the kernel held and had not sent, when it was last asked.
+    pub(super) unsent: u64,
+    /// Bytes queued since a frame last asked for an acknowledgement.
+    unasked: u64,
     pub acked: u64,
     acked_at: Time,
-    /// The end of the last frame that asks for an acknowledgement.
-    asked: u64,
     /// When it last took a chunk, or opened.
     pub(super) used_at: Time,
-    /// When it was last late with nothing in flight, which is the receiver's doing and not the path's.
-    pub(super) excused_at: Time,
+    /// When it was last late with nothing in flight, which is the receiver's doing and not the path's,
+    /// and whether it was still so at the last look.
+    pub(super) cleared_at: Time,
+    pub(super) is_clear: bool,
+    /// When a flow that awaits its welcome was last told to write something, and whether it has yet to.
+    pub(super) nudged_at: Time,
+    pub nudge_due: bool,
     pub(super) standing: Standing,
     /// Whether its handshake met a standing queue; `None` until the kernel has been asked.
     pub(super) met_queue: Option<bool>,
+    /// Its writer waits to hear that the kernel has sent all that it holds.
+    pub(super) awaits_drain: bool,
     pub estimate: Estimate,
     /// The median rate of the flows on its rail.
     pub(super) typical_rate: f64,
@@ -88,15 +89,20 @@ pub(in crate::protocol) struct Outbox {
 
 impl Outbox {
     pub fn backlog(&self) -> u64 {
-        self.queued - self.acked
+        self.backlog
     }
 
     pub fn unwritten(&self) -> u64 {
-        self.queued - self.written
+        self.unwritten
     }
 
     pub(super) fn unasked(&self) -> u64 {
-        self.queued - self.asked.max(self.acked)
+        self.unasked.min(self.backlog)
+    }
+
+    /// Whether the kernel may hold frames that it has not sent.
+    pub fn has_unsent(&self) -> bool {
+        self.sent < self.written
     }
 
     pub fn is_benched(&self) -> bool {
@@ -108,9 +114,17 @@ impl Outbox {
     }
 
     pub(super) fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        self.entries
-            .iter()
-            .filter_map(|it| if let Frame::Data(chunk) = it.frame { Some(chunk) } else { None })
+        self.entries.iter().filter_map(|entry| entry.frame.chunk())
+    }
+
+    /// Whether the last frame that it was given carries data.
+    pub fn chunks_are_waiting(&self) -> bool {
+        self.entries.back().is_some_and(|entry| entry.frame.chunk().is_some())
+    }
+
+    /// Whether it has yet to deliver the filler with which it is to prove itself.
+    pub(super) fn is_on_probation(&self) -> bool {
+        self.entries.front().is_some_and(|entry| matches!(entry.frame, Frame::Probe { filler: 1.. }))
     }
 
     /// When each frame was sent, or the flow last had an answer if that is later.
@@ -118,85 +132,119 @@ impl Outbox {
         self.entries.iter().map(|entry| entry.queued_at.max(self.acked_at))
     }
 
-    pub fn push(&mut self, frame: Frame, features: Features, now: Time) {
-        let is_bare_probe = |entry: &Entry| entry.frame == Frame::Probe { filler: 0 };
-        let probes = self.entries.iter().rev().take_while(|entry| is_bare_probe(entry)).count();
-        if probes >= REMEMBERED_PROBES && self.unwritten() == 0 {
-            self.entries.pop_back();
+    pub fn push(&mut self, frame: Frame, now: Time) {
+        let is_bare_probe = |entry: &&Entry| entry.frame == Frame::Probe { filler: 0 };
+        let probes = self.entries.iter().rev().take_while(is_bare_probe).count();
+        if probes >= REMEMBERED_PROBES && self.written == self.entries.len() {
+            self.backlog -= self.entries.pop_back().map_or(0, |entry| entry.size);
+            self.written = self.entries.len();
+            self.taken = self.written;
+            self.sent = self.sent.min(self.written);
         }
-        let alone = self.entries.is_empty();
-        let mut entry = Entry { frame, features, end: 0, queued_at: now, alone, superseded: false };
-        self.queued += entry.size();
-        entry.end = self.queued;
-        if entry.wants_ack() {
-            self.asked = self.queued;
-        }
-        self.entries.push_back(entry);
+        let (size, alone) = ((HEADER_BYTES + frame.payload()) as u64, self.entries.is_empty());
+        self.frames += 1;
+        self.backlog += size;
+        self.unwritten += size;
+        self.unasked = if frame.wants_ack() { 0 } else { self.unasked + size };
+        self.entries.push_back(Entry {
+            frame,
+            number: self.frames,
+            size,
+            queued_at: now,
+            alone,
+            superseded: false,
+        });
     }
 
     /// Since when an acknowledgement is awaited, and how many bytes must arrive before it.
     pub fn awaited(&self) -> Option<(Time, u64)> {
-        let entry = self.entries.iter().find(|entry| entry.wants_ack())?;
-        Some((entry.queued_at.max(self.acked_at), entry.end - self.acked))
+        let last = self.entries.iter().position(|entry| entry.frame.wants_ack())?;
+        let bytes = self.entries.range(..=last).map(|entry| entry.size).sum();
+        Some((self.entries[last].queued_at.max(self.acked_at), bytes))
     }
 
     /// Since when an acknowledgement is awaited, if TCP has meanwhile been seen with nothing in flight.
     pub fn unanswered_since(&self) -> Option<Time> {
-        self.awaited().map(|(since, _)| since).filter(|&since| self.excused_at > since)
+        self.awaited().map(|(since, _)| since).filter(|&since| self.cleared_at > since)
     }
 
-    pub(super) fn gather<R: Region>(&self, queue: &mut Queue<R>, batch: &mut Batch<R>) {
-        batch.start = self.written;
-        for entry in self.entries.range(self.first_unwritten()..) {
-            if !batch.has_room() {
-                return;
-            }
-            let skip = self.written.saturating_sub(entry.end - entry.size()) as usize;
-            batch.push_inline(&entry.features.use_in(entry.frame.encode())[skip.min(HEADER_BYTES)..]);
-            let (skip, payload) = (skip.saturating_sub(HEADER_BYTES), entry.frame.payload());
-            let is_whole = match &entry.frame {
-                Frame::Data(chunk) => queue.gather(chunk, skip.min(payload), batch),
-                _ => batch.pad(payload - skip),
-            };
-            match entry.frame {
-                _ if !is_whole => return,
-                Frame::Data(Chunk { total, .. }) if entry.is_sealed() => batch.push(Part::Seal {
-                    total: total as usize,
-                    bytes: skip.saturating_sub(payload)..HEADER_BYTES,
-                }),
-                _ => {}
-            }
+    pub fn has_untaken(&self) -> bool {
+        self.taken < self.entries.len()
+    }
+
+    pub fn take(&mut self) -> Option<Frame> {
+        let frame = self.entries.get(self.taken)?.frame;
+        self.taken += 1;
+        Some(frame)
+    }
+
+    /// Notes that the writer's next frame is with the kernel, as `size` bytes.
+    pub(super) fn handle_written<R: Region>(&mut self, size: u64, queue: &mut Queue<R>) {
+        self.reported += 1;
+        // Its acknowledgement may have been read first.
+        if let Some(entry) = self.entries.get_mut(self.written).filter(|entry| entry.number == self.reported)
+        {
+            self.backlog = self.backlog - entry.size + size;
+            self.unwritten = self.unwritten - entry.size + size;
+            entry.size = size;
+            self.advance(self.written + 1, 0, queue);
         }
     }
 
-    pub(super) fn handle_written<R: Region>(&mut self, upto: u64, queue: &mut Queue<R>) {
-        for entry in self.entries.range(self.first_unwritten()..).take_while(|entry| entry.end <= upto) {
-            if let Frame::Data(chunk) = &entry.frame {
-                queue.handle_written(chunk);
-            }
+    /// Notes that the kernel has sent all but the last `unsent` bytes of the frames that are written.
+    pub(super) fn handle_unsent<R: Region>(&mut self, unsent: u64, queue: &mut Queue<R>) {
+        let (mut sent, mut left) = (self.written, unsent);
+        while sent > self.sent && left > 0 {
+            sent -= 1;
+            left = left.saturating_sub(self.entries[sent].size);
         }
-        self.written = self.written.max(upto);
+        self.unsent = unsent;
+        self.advance(0, sent, queue);
     }
 
-    pub(super) fn handle_consumed<R: Region>(
+    /// Counts at least this many entries as written, and as sent.
+    fn advance<R: Region>(&mut self, written: usize, sent: usize, queue: &mut Queue<R>) {
+        for entry in self.entries.range(self.written..written.max(self.written)) {
+            self.unwritten -= entry.size;
+            entry.frame.chunk().iter().for_each(|chunk| queue.handle_written(chunk));
+        }
+        for entry in self.entries.range(self.sent..sent.max(self.sent)) {
+            entry.frame.chunk().iter().for_each(|chunk| queue.handle_sent(chunk));
+        }
+        self.written = self.written.max(written);
+        self.sent = self.sent.max(sent);
+    }
+
+    /// Removes the first entry, which the receiver has read.
+    fn pop<R: Region>(&mut self, queue: &mut Queue<R>) -> Entry {
+        self.advance(1, 1, queue);
+        let entry = self.entries.pop_front().expect("the caller has seen it");
+        self.taken -= 1;
+        self.written -= 1;
+        self.sent -= 1;
+        self.backlog -= entry.size;
+        self.acked += entry.size;
+        self.unsent = self.unsent.min(self.backlog - self.unwritten);
+        entry
+    }
+
+    pub(super) fn handle_ack<R: Region>(
         &mut self,
-        consumed: u64,
+        frames: u64,
         queue: &mut Queue<R>,
         now: Time,
     ) -> Result<Option<Delivery>, &'static str> {
-        if consumed > self.queued {
-            return Err("an acknowledgement of bytes that were not sent");
+        if frames > self.frames - (self.entries.len() - self.taken) as u64 {
+            return Err("an acknowledgement of frames that were not sent");
         }
-        // A driver may read the answer before it has reported the write.
-        self.handle_written(consumed, queue);
         let (before, since) = (self.acked, self.waits().next().unwrap_or(now));
         let mut sent_at = None;
-        while let Some(entry) = self.entries.pop_front_if(|entry| entry.end <= consumed) {
-            (self.acked, self.acked_at, sent_at) = (entry.end, now, Some(entry.queued_at));
-            if let Frame::Data(chunk) = &entry.frame {
-                queue.handle_delivered(chunk);
-            }
-            if entry.wants_ack() {
+        while self.entries.front().is_some_and(|entry| entry.number <= frames) {
+            let entry = self.pop(queue);
+            self.acked_at = now;
+            sent_at = Some(entry.queued_at);
+            entry.frame.chunk().iter().for_each(|chunk| queue.handle_delivered(chunk));
+            if entry.frame.wants_ack() {
                 self.estimate.sample_round_trip(now.saturating_sub(entry.queued_at), entry.alone);
             }
         }
@@ -206,22 +254,23 @@ impl Outbox {
     }
 
     /// Forgets chunks that asked for no acknowledgement, once another flow's has covered them.
-    pub(super) fn forget_received(&mut self, received: u64) {
-        let written = self.written;
-        let covered = |entry: &mut Entry| {
-            let arrived = matches!(entry.frame, Frame::Data(chunk) if chunk.message < received);
-            arrived && !entry.wants_ack() && entry.end <= written
-        };
-        while let Some(entry) = self.entries.pop_front_if(covered) {
-            self.acked = entry.end;
+    /// Returns their bytes.
+    pub(super) fn forget_received<R: Region>(&mut self, queue: &mut Queue<R>) -> u64 {
+        let before = self.acked;
+        while self.written > 0
+            && let Frame::Data { chunk, wants_ack: false, .. } = self.entries[0].frame
+            && chunk.message < queue.received
+        {
+            self.pop(queue);
         }
+        self.acked - before
     }
 
     /// Hands every chunk back for other flows to carry. This flow still finishes its frames.
     pub(super) fn supersede<R: Region>(&mut self, queue: &mut Queue<R>) {
         for entry in self.entries.iter_mut().filter(|entry| !entry.superseded) {
-            if let Frame::Data(chunk) = &entry.frame {
-                queue.requeue(chunk);
+            if let Some(chunk) = entry.frame.chunk() {
+                queue.requeue(&chunk);
                 self.resent_bytes += u64::from(chunk.len);
                 entry.superseded = true;
             }
@@ -231,10 +280,6 @@ impl Outbox {
     /// Hands every chunk back, because the flow is gone.
     pub(super) fn dissolve<R: Region>(mut self, queue: &mut Queue<R>) {
         self.supersede(queue);
-        self.handle_written(self.queued, queue);
-    }
-
-    fn first_unwritten(&self) -> usize {
-        self.entries.partition_point(|entry| entry.end <= self.written)
+        self.advance(self.entries.len(), self.entries.len(), queue);
     }
 }

@@ -1,55 +1,51 @@
 //! A comm's sends, from the post of each until the receiver has taken it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::eager_ring::EagerRing;
-use crate::protocol::cells::Cells;
-use crate::protocol::features::Features;
-use crate::protocol::frame::Chunk;
+use crate::protocol::copy::CopyJob;
 use crate::protocol::host::Region;
-use crate::protocol::limits::{BYTE_WINDOW, EAGER_MAX, MESSAGE_WINDOW};
-use crate::protocol::pool::{Block, Pool};
+use crate::protocol::limits::{BYTE_WINDOW, CHUNK_ALIGNMENT, MESSAGE_WINDOW};
+use crate::protocol::pool::Block;
 use crate::protocol::tally::Tally;
-use crate::protocol::transfer::{Batch, Part};
+use crate::protocol::wire::frame::Chunk;
 
-/// A message this small is copied behind its header, which costs less than a slice of its own.
-const INLINE_MAX: usize = 1 << 10;
 /// An abort copies at most this much: what a socket holds by default, and so what NCCL's would deliver.
-const SALVAGE_BYTES: u64 = 4 << 20;
+const KEPT_AT_ABORT: u64 = 4 << 20;
+
+/// Where the bytes of a message are.
+#[derive(Clone, Debug)]
+pub enum Source<R> {
+    /// Pinned until the writer hands it back.
+    Buffer(R),
+    Copy(Block),
+}
+
+#[derive(Debug)]
+enum Replay {
+    None,
+    /// A copy is being made, or there was no memory for one.
+    Tried,
+    /// Stands in for the buffer until the receiver has the message.
+    Kept(Block),
+}
 
 #[derive(Debug)]
 struct Message<R> {
     region: R,
-    /// Stands in for `region` once the send is done or salvaged, until the receiver has the message.
-    replay: Option<Block>,
+    replay: Replay,
     /// The bytes of all messages before it.
     start: u64,
-    /// What no working flow has been given yet.
-    unsent: Cells,
-    /// What no flow was ever given; the rest of `unsent` is a resend.
-    fresh_from: u32,
-    ring_at: Option<usize>,
-    /// Chunks that a flow holds but has not handed to the kernel.
+    /// Chunks that a flow holds and has not handed to the kernel, and those that TCP has yet to send.
     unwritten: u32,
-    /// Writes in progress from `region`.
+    unsent: u32,
+    /// Writes and copies in progress from `region`.
     pins: u32,
     /// The kernel may read `region` until the receiver has the message.
     zero_copied: bool,
 }
 
-impl<R> Message<R> {
-    fn size(&self) -> usize {
-        self.unsent.total() as usize
-    }
-
-    fn is_with_the_kernel(&self) -> bool {
-        self.unsent.is_empty() && self.unwritten == 0 && self.pins == 0 && !self.zero_copied
-    }
-}
-
-/// `base <= done <= admitted <= posted`, `base <= received <= admitted`, and `base <= credit`.
+/// `base <= done <= admitted <= posted`, `base <= received <= admitted`, and `base <= peer_posted`.
 #[derive(Debug)]
 pub(in crate::protocol) struct Queue<R> {
     messages: VecDeque<Message<R>>,
@@ -58,39 +54,39 @@ pub(in crate::protocol) struct Queue<R> {
     pub done: u64,
     /// Messages that flow control has let go.
     admitted: u64,
-    /// No message before this one has unsent cells.
-    first_unsent: u64,
+    /// The message and the offset from which no chunk has been cut yet.
+    cursor: (u64, u32),
+    /// Chunks that no working flow holds.
+    resends: BTreeSet<Chunk>,
     pub received: u64,
-    credit: u64,
+    peer_posted: u64,
     posted_bytes: u64,
     /// Messages from this one on were taken back, and are never sent.
     limit: u64,
     /// The receiver is owed the messages before this one, as well as those that are done.
     promised: u64,
+    /// The messages before this one are copied, since the caller is about to take their buffers back.
+    keep_until: u64,
     /// Grows whenever some of the oldest undelivered message arrives.
     pub progress: u64,
-    pub features: Features,
-    ring: EagerRing,
-    pool: Arc<Pool>,
 }
 
 impl<R: Region> Queue<R> {
-    pub fn new(pool: Arc<Pool>) -> Self {
+    pub fn new() -> Self {
         Self {
             messages: VecDeque::new(),
             base: 0,
             done: 0,
             admitted: 0,
-            first_unsent: 0,
+            cursor: (0, 0),
+            resends: BTreeSet::new(),
             received: 0,
-            credit: 0,
+            peer_posted: 0,
             posted_bytes: 0,
             limit: u64::MAX,
             promised: 0,
+            keep_until: 0,
             progress: 0,
-            features: Features::NONE,
-            ring: EagerRing::default(),
-            pool,
         }
     }
 
@@ -99,35 +95,30 @@ impl<R: Region> Queue<R> {
     }
 
     pub fn post(&mut self, region: R) {
-        let (start, size) = (self.posted_bytes, region.size());
-        self.posted_bytes += size as u64;
+        let start = self.posted_bytes;
+        self.posted_bytes += region.size() as u64;
+        let replay = Replay::None;
         self.messages.push_back(Message {
             region,
-            replay: None,
+            replay,
             start,
-            unsent: Cells::all(size as u32),
-            fresh_from: 0,
-            ring_at: None,
             unwritten: 0,
+            unsent: 0,
             pins: 0,
             zero_copied: false,
         });
     }
 
-    /// Copies the first sends that are not done, for [`abandon`](Self::abandon) to keep.
-    pub fn salvage(&mut self) {
-        if !self.features.contains(Features::AHEAD_OF_CREDIT) {
-            return;
-        }
+    /// The size of the send that was posted last, while that is known.
+    pub fn latest_size(&self) -> Option<usize> {
+        self.messages.back().map(|message| message.region.size())
+    }
+
+    /// Asks for copies of the first sends that are not done, for [`abandon`](Self::abandon) to keep.
+    pub fn keep_pending(&mut self) {
         let first = self.done.max(self.received);
-        for number in first..self.admitted {
-            let size = self.message(number).size();
-            let fits = self.bytes(first..number + 1) <= SALVAGE_BYTES;
-            let Some(mut block) = fits.then(|| self.pool.try_take(size)).flatten() else { return };
-            let message = self.message(number);
-            message.region.read(&mut block);
-            message.replay = Some(block);
-        }
+        let fitting = (first..self.admitted).take_while(|&last| self.bytes(first..last + 1) <= KEPT_AT_ABORT);
+        self.keep_until = first + fitting.count() as u64;
     }
 
     /// Reads no buffer again, and gives up the messages from the first that would need its own.
@@ -135,15 +126,13 @@ impl<R: Region> Queue<R> {
         if self.is_abandoned() {
             return;
         }
-        self.limit = self.done;
-        // Only with this feature does the driver say which buffers the kernel refers to.
-        while self.features.contains(Features::AHEAD_OF_CREDIT) && self.limit < self.admitted {
-            let message = &self.messages[(self.limit - self.base) as usize];
-            if self.limit >= self.received && message.replay.is_none() && !message.is_with_the_kernel() {
-                break;
-            }
-            self.limit += 1;
-        }
+        let can_arrive = |&number: &u64| {
+            let message = self.message(number);
+            let is_with_kernel = self.is_handed_out(number) && message.unwritten + message.pins == 0;
+            let is_kept = matches!(message.replay, Replay::Kept(_));
+            number < self.received || is_kept || (is_with_kernel && !message.zero_copied)
+        };
+        self.limit = self.done + (self.done..self.admitted).take_while(can_arrive).count() as u64;
         self.promise_delivery();
     }
 
@@ -154,7 +143,7 @@ impl<R: Region> Queue<R> {
     /// After an abort, whether a flow with a chunk of this message, or its kernel, may read the buffer.
     pub fn needs_buffer(&self, number: u64) -> bool {
         let Some(message) = self.messages.get(number.wrapping_sub(self.base) as usize) else { return false };
-        number >= self.done && (number >= self.limit || message.zero_copied || message.pins > 0)
+        number >= self.done && (number >= self.limit || message.zero_copied)
     }
 
     pub fn promise_delivery(&mut self) {
@@ -180,37 +169,43 @@ impl<R: Region> Queue<R> {
         self.bytes(self.received.min(self.done)..self.done)
     }
 
-    /// Whether flow control holds a message back.
-    pub fn is_blocked(&self) -> bool {
+    /// Whether nothing but an answer from the receiver can move the caller on: flow control holds a
+    /// message back, or there was no memory to copy the oldest send.
+    pub fn waits_for_news(&self) -> bool {
+        let lacks_copy = |message: &Message<R>| matches!(message.replay, Replay::Tried) && message.pins == 0;
         self.admitted < self.posted().min(self.limit)
+            || (self.done < self.admitted.min(self.limit) && lacks_copy(self.message(self.done)))
     }
 
     /// Whether the oldest message that has yet to arrive has, for all that is known, no receive. It may
     /// then be waiting in the receiver's socket.
     pub fn may_be_parked(&self) -> bool {
-        self.received >= self.credit && self.has_undelivered()
+        self.received >= self.peer_posted && self.has_undelivered()
     }
 
     /// Takes in the receiver's counts. Returns whether they are news.
     pub fn handle_counts(
         &mut self,
         received: u64,
-        credit: u64,
+        posted: u64,
         tally: &mut Tally,
     ) -> Result<bool, &'static str> {
-        if received > self.admitted {
+        if received > self.cursor.0 {
             return Err("an acknowledgement of a message that was not sent");
         }
-        let news = received > self.received || credit > self.credit;
+        let news = received > self.received || posted > self.peer_posted;
         for number in self.received..received {
-            let message = self.message(number);
-            message.replay = None;
+            let message = self.message_mut(number);
+            message.replay = Replay::Tried;
             tally.messages += 1;
-            tally.bytes += message.size() as u64;
+            tally.bytes += message.region.size() as u64;
+        }
+        while self.resends.first().is_some_and(|chunk| chunk.message < received) {
+            self.resends.pop_first();
         }
         self.progress += received.saturating_sub(self.received);
         self.received = self.received.max(received);
-        self.credit = self.credit.max(credit);
+        self.peer_posted = self.peer_posted.max(posted);
         self.complete();
         Ok(news)
     }
@@ -218,112 +213,112 @@ impl<R: Region> Queue<R> {
     /// Advances `done`, and forgets what both ends have finished with.
     pub fn complete(&mut self) {
         while self.done < self.admitted.min(self.limit) {
-            let message = &self.messages[(self.done - self.base) as usize];
-            if self.done < self.received && message.pins == 0 {
-                self.done += 1;
-            } else if message.size() <= EAGER_MAX && message.is_with_the_kernel() && !self.is_abandoned() {
-                self.finish_with_copy(self.pool.take(message.size()));
-            } else {
+            let message = self.message(self.done);
+            let is_kept = matches!(message.replay, Replay::Kept(_)) && self.is_sent(self.done);
+            if message.pins > 0 || !(self.done < self.received || (is_kept && !self.is_abandoned())) {
                 break;
             }
+            self.done += 1;
         }
-        while self.base < self.done.min(self.received).min(self.credit) {
+        while self.base < self.done.min(self.received).min(self.peer_posted) {
             self.messages.pop_front();
             self.base += 1;
         }
     }
 
-    /// Whether the caller may be waiting for nothing but the acknowledgement of its oldest send.
-    pub fn can_finish_early(&mut self) -> bool {
-        self.features.contains(Features::AHEAD_OF_CREDIT)
-            && !self.is_abandoned()
-            && (self.received..self.admitted).contains(&self.done)
-            && self.message(self.done).is_with_the_kernel()
-            && self.bytes(self.received..self.done + 1) <= BYTE_WINDOW
-            && self.next_unsent().is_none()
+    fn is_handed_out(&self, number: u64) -> bool {
+        number < self.cursor.0 && self.resends.iter().all(|chunk| chunk.message != number)
     }
 
-    /// Copies that send and reports it done. Returns whether there was memory for it.
-    pub fn finish_early(&mut self) -> bool {
-        let size = self.message(self.done).size();
-        self.pool.try_take(size).map(|block| self.finish_with_copy(block)).is_some()
+    /// Whether all of a message has left this host. What is still in the kernel would be lost if the
+    /// process ended and an acknowledgement then reset the socket.
+    fn is_sent(&self, number: u64) -> bool {
+        let message = self.message(number);
+        self.is_handed_out(number) && message.unsent == 0 && !message.zero_copied
     }
 
-    fn finish_with_copy(&mut self, mut block: Block) {
-        let message = self.message(self.done);
-        message.region.read(&mut block);
-        message.replay = Some(block);
-        self.done += 1;
+    /// The size of the oldest send that is not done, if a copy could make it so.
+    pub fn next_to_keep(&self) -> Option<usize> {
+        let is_waiting = (self.received..self.cursor.0).contains(&self.done) && !self.is_abandoned();
+        let message = is_waiting.then(|| self.message(self.done))?;
+        let has_room = self.bytes(self.received..self.done + 1) <= BYTE_WINDOW;
+        (has_room && matches!(message.replay, Replay::None) && !message.zero_copied)
+            .then(|| message.region.size())
+    }
+
+    /// A send to copy: one that an abort is about to take back, or the oldest if that `is_wanted`.
+    pub fn poll_copy(&mut self, is_wanted: bool) -> Option<CopyJob<R>> {
+        let mut at_abort = self.done.max(self.received)..self.keep_until;
+        let number = match at_abort.find(|&number| matches!(self.message(number).replay, Replay::None)) {
+            Some(number) if !self.is_abandoned() => number,
+            _ if is_wanted && self.is_sent(self.done) => self.done,
+            _ => return None,
+        };
+        let message = self.message_mut(number);
+        message.replay = Replay::Tried;
+        message.pins += 1;
+        Some(CopyJob::Keep { message: number, region: message.region.clone() })
+    }
+
+    pub fn handle_kept(&mut self, number: u64, block: Option<Block>) {
+        self.message_mut(number).pins -= 1;
+        if let Some((message, block)) = self.undelivered(number).zip(block) {
+            message.replay = Replay::Kept(block);
+        }
     }
 
     /// Lets go of the messages that the receiver has room for.
     pub fn admit(&mut self) {
-        while self.admitted < self.posted().min(self.base + MESSAGE_WINDOW).min(self.limit) {
-            let size = self.message(self.admitted).size();
-            let has_room = if self.features.contains(Features::AHEAD_OF_CREDIT) {
-                self.admitted < self.credit || self.bytes(self.credit..self.admitted + 1) <= BYTE_WINDOW
-            } else if size <= EAGER_MAX {
-                let at = self.ring.place(size, self.messages.iter().find_map(|message| message.ring_at));
-                self.message(self.admitted).ring_at = at;
-                at.is_some()
-            } else {
-                self.admitted < self.credit
-            };
-            if !has_room {
-                break;
-            }
+        while self.admitted < self.posted().min(self.base + MESSAGE_WINDOW).min(self.limit)
+            && (self.admitted < self.peer_posted
+                || self.bytes(self.peer_posted..self.admitted + 1) <= BYTE_WINDOW)
+        {
             self.admitted += 1;
         }
     }
 
-    /// The oldest message with cells to send, and those cells.
-    pub fn next_unsent(&mut self) -> Option<(u64, Cells)> {
-        self.first_unsent = self.first_unsent.max(self.received);
-        while self.first_unsent < self.admitted.min(self.limit) {
-            let unsent = self.message(self.first_unsent).unsent;
-            if !unsent.is_empty() {
-                return Some((self.first_unsent, unsent));
-            }
-            self.first_unsent += 1;
-        }
-        None
+    /// The chunk to send next: a resend, or else all that is left of the oldest message that is not cut up.
+    pub fn peek(&self) -> Option<Chunk> {
+        let (message, offset) = self.cursor;
+        let fresh = (message < self.admitted).then(|| {
+            let total = self.message(message).region.size() as u32;
+            Chunk { message, offset, len: total - offset, total }
+        });
+        self.resends.first().copied().or(fresh).filter(|chunk| chunk.message < self.limit)
     }
 
-    /// Hands out unsent bytes as a chunk, and says how many of them are a resend.
-    pub fn take(&mut self, number: u64, bytes: Range<u32>) -> (Chunk, u32) {
-        let message = self.message(number);
-        let resent = message.fresh_from.clamp(bytes.start, bytes.end) - bytes.start;
-        message.fresh_from = message.fresh_from.max(bytes.end);
-        message.unsent.remove(bytes.clone());
+    /// Hands out what [`peek`](Self::peek) showed, and says whether it is a resend. A new chunk is cut to
+    /// about `most` bytes.
+    pub fn take(&mut self, mut chunk: Chunk, most: u32) -> (Chunk, bool) {
+        let is_resend = self.resends.remove(&chunk);
+        if !is_resend {
+            // Even pieces, so that no message ends in a sliver.
+            let pieces = chunk.len.div_ceil(most.next_multiple_of(CHUNK_ALIGNMENT)).max(1);
+            chunk.len = chunk.len.min(chunk.len.div_ceil(pieces).next_multiple_of(CHUNK_ALIGNMENT));
+            self.cursor = if chunk.is_last() {
+                (chunk.message + 1, 0)
+            } else {
+                (chunk.message, chunk.offset + chunk.len)
+            };
+        }
+        let message = self.message_mut(chunk.message);
         message.unwritten += 1;
-        let chunk = Chunk {
-            message: number,
-            total: message.unsent.total(),
-            offset: bytes.start,
-            len: bytes.end - bytes.start,
-            ring_at: message.ring_at.map_or(0, EagerRing::offset),
-            wants_ack: false,
-        };
-        (chunk, resent)
+        message.unsent += 1;
+        (chunk, is_resend)
     }
 
-    /// Makes a chunk's bytes unsent again.
     pub fn requeue(&mut self, chunk: &Chunk) {
-        if let Some(message) = self.undelivered(chunk.message) {
-            message.unsent.insert(chunk.bytes());
-            if message.replay.is_none() && self.is_abandoned() {
-                self.limit = self.limit.min(chunk.message);
-            }
-            self.first_unsent = self.first_unsent.min(chunk.message);
+        let Some(message) = self.undelivered(chunk.message) else { return };
+        if !matches!(message.replay, Replay::Kept(_)) && self.is_abandoned() {
+            self.limit = self.limit.min(chunk.message);
         }
+        self.resends.insert(*chunk);
     }
 
     /// Notes that a chunk arrived, which makes a resend of it needless.
     pub fn handle_delivered(&mut self, chunk: &Chunk) {
-        if let Some(message) = self.undelivered(chunk.message) {
-            message.unsent.remove(chunk.bytes());
-            self.progress += u64::from(chunk.message == self.received);
-        }
+        self.resends.remove(chunk);
+        self.progress += u64::from(chunk.message == self.received);
     }
 
     /// Notes that a chunk was written, or never will be.
@@ -333,33 +328,27 @@ impl<R: Region> Queue<R> {
         }
     }
 
-    /// Adds a chunk's payload, less its first `skip` bytes, to a write. Returns whether it all fitted.
-    pub fn gather(&mut self, chunk: &Chunk, skip: usize, batch: &mut Batch<R>) -> bool {
-        let bytes = chunk.offset as usize + skip..chunk.bytes().end as usize;
-        match self.undelivered(chunk.message) {
-            _ if bytes.is_empty() => {}
-            // The buffer may be the caller's again, and the receiver drops whatever comes.
-            None => return batch.pad(bytes.len()),
-            Some(Message { replay: Some(replay), .. }) => return batch.push_what_fits(&replay[bytes]),
-            Some(message) if bytes.len() == message.size() && bytes.len() <= INLINE_MAX => {
-                batch.push_copy_of(&message.region);
-            }
-            Some(message) => {
-                message.pins += 1;
-                batch.push(Part::Payload { message: chunk.message, region: message.region.clone(), bytes });
-            }
+    /// Notes that TCP has sent a chunk, or never will.
+    pub fn handle_sent(&mut self, chunk: &Chunk) {
+        if let Some(message) = self.undelivered(chunk.message) {
+            message.unsent -= 1;
         }
-        true
     }
 
-    pub fn unpin(&mut self, batch: &Batch<R>) {
-        for part in batch.parts() {
-            if let Part::Payload { message, .. } = part {
-                let message = self.message(*message);
-                message.pins -= 1;
-                message.zero_copied |= batch.zero_copied && message.size() > EAGER_MAX;
-            }
+    /// `None` once the receiver has the message: the buffer may be the caller's again.
+    pub fn borrow(&mut self, chunk: &Chunk) -> Option<Source<R>> {
+        let message = self.undelivered(chunk.message)?;
+        if let Replay::Kept(block) = &message.replay {
+            return Some(Source::Copy(block.clone()));
         }
+        message.pins += 1;
+        Some(Source::Buffer(message.region.clone()))
+    }
+
+    pub fn unpin(&mut self, number: u64, zero_copied: bool) {
+        let message = self.message_mut(number);
+        message.pins -= 1;
+        message.zero_copied |= zero_copied;
     }
 
     fn bytes(&self, messages: Range<u64>) -> u64 {
@@ -369,11 +358,15 @@ impl<R: Region> Queue<R> {
         start(messages.end) - start(messages.start)
     }
 
-    fn message(&mut self, number: u64) -> &mut Message<R> {
+    fn message(&self, number: u64) -> &Message<R> {
+        &self.messages[(number - self.base) as usize]
+    }
+
+    fn message_mut(&mut self, number: u64) -> &mut Message<R> {
         &mut self.messages[(number - self.base) as usize]
     }
 
     fn undelivered(&mut self, number: u64) -> Option<&mut Message<R>> {
-        (number >= self.received).then(|| self.message(number))
+        (number >= self.received).then(|| self.message_mut(number))
     }
 }

@@ -4,43 +4,38 @@
 use std::time::Duration;
 
 use super::queue::Queue;
-use crate::protocol::features::Features;
 use crate::protocol::flow::{Flow, Flows};
-use crate::protocol::frame::Frame;
 use crate::protocol::host::{Region, Time};
-use crate::protocol::limits::{BULK, EAGER_RING, MESSAGE_WINDOW};
+use crate::protocol::limits::{BULK, MAX_CHUNK, MESSAGE_WINDOW};
 use crate::protocol::tally::Tally;
+use crate::protocol::wire::frame::Frame;
 
 /// A chunk takes about this long, which is how soon a late flow shows.
 const CHUNK_TIME: Duration = Duration::from_millis(2);
 /// One of TCP's largest segments. Below it, acknowledgements cost more than finer balance gains.
 pub(super) const MIN_CHUNK: u32 = 64 << 10;
-/// However fast flows are, they share a message in stripes this small: a ring waits for each message whole.
-const FAST_STRIPE: u32 = 2 * MIN_CHUNK;
+/// Flows share a message in stripes that take at least this long, which is many times what a chunk costs.
+const STRIPE_TIME: Duration = Duration::from_micros(200);
+/// A rate that was measured in bursts is low, and a window must leave it room to grow, as BBR's does.
+const WINDOW_GAIN: u32 = 3;
+/// While the best flow is busy, another takes the chunk if it needs at most this many times as long.
+const WORTH_WAITING: f64 = 2.0;
+/// Small messages ask for an acknowledgement once in this many bytes, which bounds their copies.
+const UNASKED_BYTES: u64 = 256 << 10;
 
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
     /// Sent since a chunk last asked for an acknowledgement.
     unasked_chunks: u64,
-    /// The most that a flow of the interface is known to carry, in bytes a second.
-    pub peak_rate: f64,
-    /// Whether the comm is meant to have one flow.
-    pub is_lone: bool,
+    /// What a flow of the interface is known to carry on its own, in bytes a second.
+    pub flow_rate: f64,
     pub round_trip: Duration,
-    /// Whether that flow is left to TCP altogether, with no window above it.
-    pub is_plain: bool,
+    /// Whether the comm has one flow, which is left to TCP with no window above it.
+    pub is_lone: bool,
 }
 
-fn chunk_at(rate: f64) -> u32 {
-    (rate * CHUNK_TIME.as_secs_f64()) as u32
-}
-
-/// No flow is planned above the typical rate: a rested one has only been lucky with a shaper's burst.
-fn planned_rate(flow: &Flow, peak: f64) -> f64 {
-    flow.outbox
-        .estimate
-        .rate()
-        .map_or(flow.outbox.typical_rate, |rate| rate.min(flow.outbox.typical_rate.max(peak)))
+fn bytes_in(time: Duration, rate: f64) -> u32 {
+    (rate * time.as_secs_f64()) as u32
 }
 
 impl Scheduler {
@@ -52,51 +47,73 @@ impl Scheduler {
         now: Time,
     ) {
         queue.admit();
-        // A lone flow has nothing to balance, so it takes larger chunks and holds more of them.
-        let smallest = if self.is_lone { 2 * MIN_CHUNK } else { MIN_CHUNK };
-        let smallest_stripe = (chunk_at(self.peak_rate).max(MIN_CHUNK) / 2).min(FAST_STRIPE);
-        while let Some((message, unsent)) = queue.next_unsent() {
-            let active = flows.iter().filter(|flow| flow.outbox.is_active()).count() as u32;
-            let stripe = unsent.total().div_ceil(active.max(1)).max(smallest_stripe);
-            let size = |flow: &Flow| chunk_at(flow.outbox.typical_rate).max(smallest).min(stripe);
+        while let Some(rest) = queue.peek() {
+            let active = || flows.iter().filter(|flow| flow.outbox.is_active());
+            let stripe = rest.total.div_ceil(active().count().max(1) as u32);
             let finish = |flow: &Flow| {
-                (flow.outbox.backlog() + u64::from(size(flow).min(unsent.total()))) as f64
-                    / planned_rate(flow, self.peak_rate)
+                let bytes = flow.outbox.backlog() + u64::from(self.chunk_size(flow, stripe).min(rest.len));
+                bytes as f64 / self.planned_rate(flow)
             };
-            let candidates = flows.iter_mut().filter(|it| it.outbox.is_active()).map(|it| (finish(it), it));
-            let rested = |flow: &Flow| flow.outbox.used_at;
-            let best = candidates.min_by(|a, b| a.0.total_cmp(&b.0).then(rested(a.1).cmp(&rested(b.1))));
-            let Some((_, flow)) = best else { break };
-            let window = self.window(flow).max((2 * smallest).into());
-            // When the best flow is full, waiting for it beats using a worse one.
-            let Some(bytes) = unsent.first_run(size(flow)).filter(|_| flow.outbox.backlog() < window) else {
-                break;
+            let order = |flow: &Flow| (finish(flow).to_bits(), flow.outbox.used_at);
+            let Some(flow) = active().filter(|flow| self.has_room(flow)).min_by_key(|flow| order(flow))
+            else {
+                return;
             };
-            let (mut chunk, resent) = queue.take(message, bytes);
+            if active().any(|other| WORTH_WAITING * finish(other) < finish(flow)) {
+                return;
+            }
+            let (chunk, is_resend) = queue.take(rest, self.chunk_size(flow, stripe));
             // An acknowledgement for each small message would double its cost, so one is asked for
             // only in time to keep the windows open.
-            let ring = if queue.features.contains(Features::AHEAD_OF_CREDIT) { 1 } else { 4 };
             self.unasked_chunks += 1;
-            chunk.wants_ack = !chunk.is_eager()
-                || resent > 0
-                || (!self.is_lone && chunk.len as usize >= BULK)
-                || flow.outbox.unasked() + u64::from(chunk.len) >= (window / 2).min(EAGER_RING as u64 / ring)
-                || self.unasked_chunks >= MESSAGE_WINDOW / 3;
-            if chunk.wants_ack {
+            let unasked = flow.outbox.unasked() + u64::from(chunk.len);
+            let wants_ack = is_resend
+                || self.unasked_chunks >= MESSAGE_WINDOW / 3
+                || match chunk.total as usize > BULK {
+                    true if self.is_lone => {
+                        chunk.is_last() || unasked >= bytes_in(CHUNK_TIME, flow.outbox.typical_rate).into()
+                    }
+                    true => true,
+                    false => unasked >= UNASKED_BYTES.min(self.window(flow) / 2),
+                };
+            if wants_ack {
                 self.unasked_chunks = 0;
             }
-            tally.resent_bytes += u64::from(resent);
-            flow.outbox.used_at = now;
+            if is_resend {
+                tally.resent_bytes += u64::from(chunk.len);
+            }
             let id = flow.id;
-            flows.send(id, Frame::Data(chunk), queue.features, now);
+            flows.get_mut(id).into_iter().for_each(|flow| flow.outbox.used_at = now);
+            flows.send(id, Frame::Data { chunk, wire_len: chunk.len, wants_ack }, now);
         }
     }
 
-    /// A flow holds just over a round trip's worth, so that little is caught in it if its path turns bad.
+    /// A lone flow has nothing to balance, so it takes larger chunks.
+    fn chunk_size(&self, flow: &Flow, stripe: u32) -> u32 {
+        let (rate, smallest) =
+            (flow.outbox.typical_rate, if self.is_lone { 2 * MIN_CHUNK } else { MIN_CHUNK });
+        let stripe = stripe.max(bytes_in(STRIPE_TIME, rate.max(self.flow_rate))).max(MIN_CHUNK / 2);
+        bytes_in(CHUNK_TIME, rate).max(smallest).min(stripe).min(MAX_CHUNK as u32)
+    }
+
+    /// A flow has one large chunk at a time that is not written, so a slow thread holds up no more than that.
+    fn has_room(&self, flow: &Flow) -> bool {
+        flow.outbox.unwritten() < (MIN_CHUNK / 2).into() && flow.outbox.backlog() < self.window(flow)
+    }
+
+    /// A flow holds a few round trips' worth, so that little is caught in it if its path turns bad.
     fn window(&self, flow: &Flow) -> u64 {
-        if self.is_plain {
+        if self.is_lone {
             return u64::MAX;
         }
-        (planned_rate(flow, self.peak_rate) * (self.round_trip + 2 * CHUNK_TIME).as_secs_f64()) as u64
+        bytes_in(WINDOW_GAIN * self.round_trip + 2 * CHUNK_TIME, self.planned_rate(flow))
+            .max(2 * MIN_CHUNK)
+            .into()
+    }
+
+    /// No flow is planned above the typical rate: a rested one has only been lucky with a shaper's burst.
+    fn planned_rate(&self, flow: &Flow) -> f64 {
+        let typical = flow.outbox.typical_rate;
+        flow.outbox.estimate.rate().map_or(typical, |rate| rate.min(typical.max(self.flow_rate)))
     }
 }

@@ -3,28 +3,36 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::black_hole::BlackHole;
 use super::budget::{FlowBudget, Report, Share};
-use super::capacity::GAIN;
-use super::loss::{GRANULARITY, LossDetector};
+use super::compression::{Compression, Compressor};
+use super::loss::LossDetector;
 use super::outbox::Standing;
+use super::path_mtu::{HANDSHAKE_BYTES, PathMtu, PeerHost, size_of};
 use super::paths;
 use super::queue::Queue;
-use super::rate::epoch;
 use super::scheduler::{MIN_CHUNK, Scheduler};
 use super::spare::Spare;
+use crate::protocol::copy::CopyJob;
 use crate::protocol::failure::Failure;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::flow_id::FlowId;
-use crate::protocol::frame::{Ack, Frame};
 use crate::protocol::host::{Host, Region, Time};
-use crate::protocol::limits::{BULK, LONG_PATH};
-use crate::protocol::pool::Pool;
+use crate::protocol::limits::BULK;
 use crate::protocol::tally::{Tally, Wait};
-use crate::protocol::transfer::Batch;
+use crate::protocol::wire::frame::{Ack, Frame};
 
-/// A send waits at least this long for its acknowledgement before it is copied: about what a copy takes.
-const COPY_AFTER: Duration = Duration::from_micros(200);
+/// A send is copied only if its acknowledgement takes longer than this, which is more than any rack's
+/// round trip, and longer than a copy at [`COPY_RATE`] bytes a second.
+const SHORT_PATH: Duration = Duration::from_micros(100);
+const COPY_RATE: f64 = 4e9;
+/// A queue may stand for long, but so may a detour.
+const MIN_ROUND_TRIP_LASTS: Duration = Duration::from_secs(30);
+/// A comm tells the interface what it has delivered at most this often.
+const REPORT_EVERY: Duration = Duration::from_micros(200);
+/// An interface that carries this share of what it can has no room for resends.
+const FULL: f64 = 0.8;
+/// Flows that each fall short by the same losses add up, so a lossy long path gets this many.
+const LOSSY_PATH_FLOWS: usize = 16;
 /// A standby flow is closed once the comm has worked for this long without it...
 const UNUSED_AFTER: Duration = Duration::from_secs(1);
 /// ...or, if it was a ping, once the liveness check has had time to put it to use...
@@ -35,60 +43,81 @@ const IDLE_AFTER: Duration = Duration::from_secs(30);
 #[derive(Debug)]
 pub(in crate::protocol) struct Sender<R> {
     pub queue: Queue<R>,
-    pub black_hole: BlackHole,
+    pub path_mtu: PathMtu,
+    pub compressor: Compressor,
     /// When a flow was last lost with data that has yet to arrive.
-    pub setback_at: Option<Time>,
+    pub data_lost_at: Option<Time>,
     scheduler: Scheduler,
     loss: LossDetector,
+    spare: Spare,
     budget: Arc<FlowBudget>,
     share: Share,
-    report: Report,
+    /// Bytes delivered since the last report, and when the next is due.
+    unreported: u64,
     report_at: Time,
     rails: usize,
     max_flows: usize,
+    thread_flows: usize,
+    fan_in: usize,
+    is_loss_limited: bool,
     /// How many flows each rail should have.
     wanted: usize,
-    spare: Spare,
+    /// The shortest that TCP has measured, and until when it is believed.
+    min_round_trip: Duration,
+    min_round_trip_until: Time,
     in_doubt: bool,
     is_held_up: bool,
-    cpu_bound: bool,
-    /// The oldest send that is not done, and since when it has only awaited its acknowledgement.
-    unacknowledged: Option<(u64, Time)>,
+    /// The receiver has owed news for longer than a probe's timeout, though TCP has delivered all it can.
+    is_receiver_late: bool,
     /// When the receiver last had news, or the sender began to need some.
     news_at: Time,
     /// When a probe last asked for news, if there has been none since.
     asked_at: Option<Time>,
     posted_at: Option<Time>,
+    /// When a send was last posted, or something large delivered.
+    moved_at: Time,
 }
 
 impl<R: Region> Sender<R> {
-    pub fn new(rails: usize, max_flows: usize, budget: Arc<FlowBudget>, pool: Arc<Pool>) -> Self {
+    pub fn new(
+        rails: usize,
+        max_flows: usize,
+        compression: Compression,
+        budget: Arc<FlowBudget>,
+        peer_host: Arc<PeerHost>,
+    ) -> Self {
         Self {
-            queue: Queue::new(pool),
-            black_hole: BlackHole::default(),
-            setback_at: None,
+            queue: Queue::new(),
+            path_mtu: PathMtu::new(peer_host),
+            compressor: Compressor::new(compression),
+            data_lost_at: None,
             scheduler: Scheduler::default(),
             loss: LossDetector::default(),
+            spare: Spare::default(),
             budget,
             share: Share::default(),
-            report: Report::default(),
+            unreported: 0,
             report_at: Time::ZERO,
             rails,
             max_flows,
+            thread_flows: 1,
+            fan_in: 0,
+            is_loss_limited: false,
             wanted: 1,
-            spare: Spare::default(),
+            min_round_trip: Duration::ZERO,
+            min_round_trip_until: Time::ZERO,
             in_doubt: false,
             is_held_up: false,
-            cpu_bound: false,
-            unacknowledged: None,
+            is_receiver_late: false,
             news_at: Time::ZERO,
             asked_at: None,
             posted_at: None,
+            moved_at: Time::ZERO,
         }
     }
 
     pub fn waiting_for(&self) -> Wait {
-        // Credit comes with acknowledgements, so it is stale while the network holds those up.
+        // The receiver's count comes with acknowledgements, so it is stale while the network holds those up.
         match (self.queue.done < self.queue.posted(), self.queue.may_be_parked() && !self.is_held_up) {
             (false, _) => Wait::Nothing,
             (true, true) => Wait::Peer,
@@ -98,44 +127,86 @@ impl<R: Region> Sender<R> {
 
     pub fn post(&mut self, region: R, now: Time) {
         if !self.queue.has_undelivered() {
-            (self.news_at, self.asked_at) = (now, None);
+            self.handle_news(now);
         }
-        self.posted_at = Some(now);
+        (self.posted_at, self.moved_at) = (Some(now), now);
         self.queue.post(region);
+    }
+
+    fn handle_news(&mut self, now: Time) {
+        self.news_at = now;
+        self.asked_at = None;
+        self.is_receiver_late = false;
     }
 
     /// Hands out whatever can now be sent. Returns the latest that the next review may be.
     pub fn pump(&mut self, flows: &mut Flows, tally: &mut Tally, now: Time) -> Option<Time> {
         self.scheduler.schedule(&mut self.queue, flows, tally, now);
         self.queue.complete();
-        if self.queue.is_blocked() && self.asked_at.is_none() {
+        if self.queue.waits_for_news() && self.asked_at.is_none() {
             self.ask_for_news(flows, now);
         }
-        let is_busy = self.queue.has_undelivered() && self.queue.bytes_under_way() >= BULK as u64;
-        let working = if is_busy { flows.iter().filter(|flow| flow.outbox.is_active()).count() } else { 0 };
-        self.budget.set_working(&mut self.share, working, now);
-        let oldest = self.queue.done;
-        self.unacknowledged = (!self.cpu_bound && self.queue.can_finish_early())
-            .then(|| self.unacknowledged.filter(|it| it.0 == oldest).unwrap_or((oldest, now)));
-        match self.unacknowledged {
-            Some((_, since)) => Some(self.copy_at(since, flows).min(now + self.loss.probe_timeout())),
-            None => self.queue.has_undelivered().then(|| now + self.loss.probe_timeout()),
+        let wants_copy = self.wants_copy(flows);
+        flows.each(|flow, dirty| {
+            let awaits_drain = wants_copy && flow.outbox.has_unsent();
+            if awaits_drain && !flow.outbox.awaits_drain {
+                dirty.insert(flow.id);
+            }
+            flow.outbox.awaits_drain = awaits_drain;
+        });
+        let is_busy = self.queue.has_undelivered() && self.queue.bytes_under_way() > BULK as u64;
+        let is_working = |flow: &&Flow| flow.outbox.is_active() || flow.outbox.backlog() > BULK as u64;
+        let shares_before = self.share.flows;
+        self.report(if is_busy { flows.iter().filter(is_working).count() } else { 0 }, flows, now);
+        if self.share.flows != shares_before {
+            return Some(now);
         }
+        self.queue.has_undelivered().then(|| self.loss.next_review(self.moved_at.max(self.news_at), now))
     }
 
-    /// A copy lets NCCL post more, which gains nothing until the flows are about to run dry. On a long
-    /// path the measured rate lags too far behind TCP's window to tell when that is.
-    fn copy_at(&self, since: Time, flows: &Flows) -> Time {
-        if self.loss.round_trip >= LONG_PATH {
-            return since + COPY_AFTER;
+    fn report(&mut self, working: usize, flows: &Flows, now: Time) {
+        if working != self.share.working || ((working > 0 || self.unreported > 0) && now >= self.report_at) {
+            let (delivered, round_trip) = (std::mem::take(&mut self.unreported), self.loss.round_trip);
+            let backlog = if working > 0 { flows.iter().map(|flow| flow.outbox.backlog()).sum() } else { 0 };
+            let report = Report {
+                delivered,
+                backlog,
+                working,
+                round_trip,
+                thread_flows: self.thread_flows,
+                fan_in: self.fan_in,
+            };
+            self.budget.update(&mut self.share, report, now);
+            self.report_at = now + REPORT_EVERY;
         }
-        let work = Duration::from_secs_f64(self.queue.bytes_under_way() as f64 / paths::total_rate(flows));
-        since + work.saturating_sub(2 * self.loss.round_trip).max(COPY_AFTER)
     }
 
     /// Takes the comm out of the interface's count, when it will send no more.
     pub fn stop(&mut self, now: Time) {
-        self.budget.set_working(&mut self.share, 0, now);
+        self.queue.complete();
+        self.report(0, &Flows::default(), now);
+    }
+
+    /// Whether to copy the oldest send once TCP has sent it. A copy lets NCCL post more, which for a large
+    /// message gains nothing until less is waiting to be sent than is on its way.
+    fn wants_copy(&self, flows: &Flows) -> bool {
+        self.queue.next_to_keep().is_some_and(|size| {
+            let is_far =
+                || self.min_round_trip > SHORT_PATH.max(Duration::from_secs_f64(size as f64 / COPY_RATE));
+            size <= BULK
+                || self.is_receiver_late
+                || (is_far() && self.queue.peek().is_none() && {
+                    flows.iter().all(|flow| flow.outbox.unwritten() == 0)
+                })
+        })
+    }
+
+    pub fn poll_copy(&mut self, flows: &Flows) -> Option<CopyJob<R>> {
+        self.queue.poll_copy(self.wants_copy(flows))
+    }
+
+    pub fn awaits_drain(flow: &Flow) -> bool {
+        flow.outbox.awaits_drain
     }
 
     /// Sends a probe, unless an answer is coming anyway. The caller then asks again after that.
@@ -144,22 +215,18 @@ impl<R: Region> Sender<R> {
         if active.clone().all(|flow| flow.outbox.awaited().is_none())
             && let Some(flow) = active.max_by_key(|flow| flow.heard)
         {
-            flows.send(flow.id, Frame::Probe { filler: 0 }, self.queue.features, now);
+            flows.send(flow.id, Frame::Probe { filler: 0 }, now);
             self.asked_at = Some(now);
         }
     }
 
-    pub fn gather(&mut self, flow: &Flow, batch: &mut Batch<R>) {
-        flow.outbox.gather(&mut self.queue, batch);
-        batch.short_path = self.loss.round_trip < GRANULARITY;
+    /// Notes that the writer's next frame is with the kernel, as `size` bytes.
+    pub fn handle_written(&mut self, flow: &mut Flow, size: usize) {
+        flow.outbox.handle_written(size as u64, &mut self.queue);
     }
 
-    pub fn handle_written(&mut self, flow: Option<&mut Flow>, batch: &Batch<R>, count: usize) {
-        self.queue.unpin(batch);
-        if let Some(flow) = flow {
-            flow.outbox.handle_written(batch.start + count as u64, &mut self.queue);
-        }
-        self.queue.complete();
+    pub fn handle_unsent(&mut self, flow: &mut Flow, unsent: usize) {
+        flow.outbox.handle_unsent(unsent as u64, &mut self.queue);
     }
 
     /// Returns whether a review is due at once.
@@ -172,57 +239,71 @@ impl<R: Region> Sender<R> {
         now: Time,
     ) -> Result<bool, Failure> {
         let Some(flow) = flows.get_mut(id) else { return Ok(false) };
-        let delivery = flow.outbox.handle_consumed(ack.consumed, &mut self.queue, now);
-        let mut needs_review = self.in_doubt || !flow.outbox.is_active();
-        if let Some(delivery) = delivery.map_err(Failure::Violation)? {
-            let sustained =
-                flow.outbox.estimate.sustained_rate(delivery.bytes, epoch(self.loss.round_trip), now);
-            self.report.fastest = self.report.fastest.max(sustained.unwrap_or(0.0));
-            self.report.backlogged |= self.can_grow() && now > delivery.sent_at + 2 * self.loss.round_trip;
-            self.budget.handle_delivered(delivery.bytes);
+        let was_on_probation = flow.outbox.is_on_probation();
+        let delivery =
+            flow.outbox.handle_ack(ack.frames, &mut self.queue, now).map_err(Failure::Violation)?;
+        self.fan_in = ack.fan_in.into();
+        let needs_review = self.in_doubt || was_on_probation || flow.outbox.is_benched();
+        if let Some(delivery) = delivery {
+            if delivery.bytes >= BULK as u64 {
+                self.moved_at = now;
+                self.path_mtu.handle_passed(flow);
+                self.compressor.receiver_has_time = ack.has_spare_time;
+            }
             self.loss.handle_delivery(flow, delivery, now);
-            if flow.outbox.is_active() && flow.outbox.backlog() == 0 && self.queue.next_unsent().is_none() {
+            if flow.outbox.is_active() && flow.outbox.backlog() == 0 && self.queue.peek().is_none() {
                 self.spare.handle_idle_flow();
             }
-            needs_review |= delivery.bytes >= BULK as u64 && now >= self.report_at;
         }
         self.handle_counts(ack.received, ack.posted, tally, now)?;
-        flows.iter_mut().for_each(|flow| flow.outbox.forget_received(self.queue.received));
+        let covered: u64 = flows.iter_mut().map(|flow| flow.outbox.forget_received(&mut self.queue)).sum();
+        if self.share.working > 0 {
+            self.unreported += covered + delivery.map_or(0, |delivery| delivery.bytes);
+        }
         Ok(needs_review)
     }
 
     pub fn handle_counts(
         &mut self,
         received: u64,
-        credit: u64,
+        posted: u64,
         tally: &mut Tally,
         now: Time,
     ) -> Result<(), Failure> {
-        if self.queue.handle_counts(received, credit, tally).map_err(Failure::Violation)? {
-            (self.news_at, self.asked_at) = (now, None);
+        if self.queue.handle_counts(received, posted, tally).map_err(Failure::Violation)? {
+            self.handle_news(now);
         }
         Ok(())
     }
 
     /// Notes a flow that has opened, after a handshake of two round trips if it was dialled.
     pub fn handle_opened(&mut self, flows: &mut Flows, id: FlowId, handshake: Option<Duration>, now: Time) {
+        let is_stuck = |flow: &Flow| flow.silent && flow.outbox.backlog() > HANDSHAKE_BYTES;
+        let others_are_stuck = flows.iter().any(is_stuck);
         let Some(flow) = flows.get_mut(id) else { return };
         // A peer that was paused took longer than its path.
         let longest = self.loss.patience().max(self.loss.round_trip);
         flow.outbox.estimate.round_trip = handshake.map(|took| (took / 2).min(longest));
         flow.outbox.used_at = now;
         let rail = flow.rail;
-        // The credit may be caught in flows that a proxy swallows.
-        if flow.is_ping && self.queue.may_be_parked() {
-            flows.send(id, Frame::Probe { filler: 0 }, self.queue.features, now);
+        if others_are_stuck || size_of(flow.packet_limit) > size_of(self.path_mtu.limit) {
+            self.path_mtu.handle_probing();
+            flows.send(id, Frame::Probe { filler: BULK as u32 }, now);
+        } else if flow.is_ping && self.queue.may_be_parked() {
+            // The receiver's answers may be caught in flows that a proxy swallows.
+            flows.send(id, Frame::Probe { filler: 0 }, now);
         }
         self.arrange(flows, rail);
     }
 
     pub fn handle_closed(&mut self, flow: Flow, now: Time) {
-        if self.holds_data(&flow) {
-            self.setback_at = Some(now);
+        if self.holds_data(&flow) || flow.outbox.is_on_probation() {
+            self.data_lost_at = Some(now);
         }
+        self.forget(flow);
+    }
+
+    fn forget(&mut self, flow: Flow) {
         // An answer may have been lost with it.
         self.asked_at = None;
         flow.outbox.dissolve(&mut self.queue);
@@ -234,47 +315,44 @@ impl<R: Region> Sender<R> {
 
     /// Gives the caller's buffers back. A flow that needs one must be reset: the rest of its frame
     /// cannot be read any more, and the receiver would take padding for data.
-    pub fn abandon(&mut self, flows: &mut Flows, now: Time) {
+    pub fn abandon(&mut self, flows: &mut Flows) {
         self.queue.abandon();
         while let Some(id) =
             flows.find(|flow| flow.outbox.chunks().any(|it| self.queue.needs_buffer(it.message)))
         {
-            self.discard(flows, id, now);
+            self.discard(flows, id);
         }
     }
 
+    /// Whether the next review needs the kernel's word on the flows.
+    pub fn needs_tcp_info(&self, flows: &Flows, now: Time) -> bool {
+        let is_new = |flow: &Flow| flow.is_open() && flow.outbox.met_queue.is_none();
+        self.spare.is_watching(self.utilization())
+            || flows.iter().any(|flow| is_new(flow) || self.loss.is_late(flow, now))
+    }
+
+    fn utilization(&self) -> Option<f64> {
+        self.share.utilization.filter(|_| self.share.working > 0)
+    }
+
     /// Returns when to be called again.
-    pub fn review(
-        &mut self,
-        flows: &mut Flows,
-        host: &impl Host,
-        tally: &mut Tally,
-        now: Time,
-    ) -> Option<Time> {
-        self.cpu_bound = host.cpu_bound();
-        self.loss.cpu_bound = self.cpu_bound && self.scheduler.is_lone;
-        self.judge_new_flows(flows, host, now);
-        self.update_share(host, now);
-        self.loss.is_multipath = self.share.is_multipath;
-        if self.unacknowledged.is_some_and(|(_, since)| now >= self.copy_at(since, flows)) {
-            self.unacknowledged = None;
-            while self.queue.can_finish_early() && self.queue.finish_early() {}
-        }
+    pub fn review(&mut self, flows: &mut Flows, host: &Host, tally: &mut Tally, now: Time) -> Option<Time> {
+        self.read_tcp_info(flows, host, now);
+        self.update_wanted(host, now);
         (0..self.rails).for_each(|rail| self.arrange(flows, rail));
-        let utilization = self.share.utilization.filter(|_| self.share.is_busy());
-        let has_room = self.share.is_multipath || utilization.is_none_or(|share| share * GAIN < 1.0);
-        self.loss.expected_rate = if has_room { self.share.peak_rate / 2.0 } else { 0.0 };
+        let utilization = self.utilization();
+        let has_room = utilization.is_none_or(|share| share < FULL);
+        self.loss.expected_rate = if has_room { self.share.flow_rate / 2.0 } else { 0.0 };
         let mut findings = self.loss.review(flows, &mut self.queue, host, has_room, now);
-        (self.in_doubt, self.is_held_up) = (findings.in_doubt, findings.is_held_up);
-        let may_try = || self.budget.may_try_spare(epoch(self.loss.round_trip), now);
+        self.in_doubt = findings.in_doubt;
+        self.is_held_up = findings.is_held_up;
+        let may_try = || self.budget.may_try_spare(self.loss.probe_timeout(), now);
         if let Some(at) = self.spare.review(flows, host, utilization, may_try, self.loss.patience(), now) {
             findings.review_by(at);
         }
-        while let Some(id) = paths::suspect_standby(flows) {
-            self.discard(flows, id, now);
-        }
-        (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted, self.share.is_multipath));
-        self.close_flows(flows, host, tally, now);
+        self.close_replaced_flows(flows, host, tally, now);
+        self.close_unused_flows(flows, host, now);
+        (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted, self.path_mtu.limit));
         if self.queue.has_undelivered() {
             // What the receiver volunteers may be lost with a flow.
             let asked_at = self.asked_at.unwrap_or(self.news_at);
@@ -282,6 +360,7 @@ impl<R: Region> Sender<R> {
             if now >= due {
                 self.ask_for_news(flows, now);
             }
+            self.is_receiver_late = flows.iter().any(|flow| flow.outbox.unanswered_since().is_some());
             findings.review_by(if now < due { due } else { now + self.loss.patience() });
         }
         if flows.iter().count() > self.rails {
@@ -290,89 +369,93 @@ impl<R: Region> Sender<R> {
         findings.next_review
     }
 
-    fn judge_new_flows(&mut self, flows: &mut Flows, host: &impl Host, now: Time) {
-        while let Some((id, met_queue)) = paths::judge_new_flow(flows, host) {
-            *if met_queue { &mut self.report.queued } else { &mut self.report.unqueued } += 1;
-            if self.spare.handle_new_flow(id, met_queue) {
-                flows.send(id, Frame::Probe { filler: MIN_CHUNK }, self.queue.features, now);
+    fn read_tcp_info(&mut self, flows: &mut Flows, host: &Host, now: Time) {
+        while let Some((id, met_queue)) = paths::judge_new_flow(
+            flows,
+            host,
+            Some(self.min_round_trip).filter(|it| !it.is_zero() && self.rails == 1),
+        ) {
+            self.loss.handle_new_flow(met_queue);
+            if self.spare.is_wanted() {
+                self.budget.handle_spare(met_queue, self.loss.patience(), now);
             }
+            if self.spare.handle_new_flow(id, met_queue) {
+                flows.send(id, Frame::Probe { filler: MIN_CHUNK }, now);
+            }
+        }
+        for (flow, tcp) in flows.iter_mut().filter_map(|flow| host.tcp(flow.id).map(|tcp| (flow, tcp))) {
+            let before = std::mem::replace(&mut flow.tcp_acked, tcp.acked);
+            if flow.outbox.backlog() >= BULK as u64
+                && self.path_mtu.handle_acked(flow, tcp.acked.saturating_sub(before))
+            {
+                flow.silent = false;
+            }
+            self.is_loss_limited |= tcp.is_loss_limited;
+        }
+        let shortest = host.flows.iter().filter_map(|(_, tcp)| tcp.min_round_trip).min();
+        if let Some(shortest) =
+            shortest.filter(|&it| it <= self.min_round_trip || now >= self.min_round_trip_until)
+        {
+            (self.min_round_trip, self.min_round_trip_until) = (shortest, now + MIN_ROUND_TRIP_LASTS);
         }
     }
 
-    fn update_share(&mut self, host: &impl Host, now: Time) {
-        if now >= self.report_at && self.share.is_busy() {
-            let epoch = epoch(self.loss.round_trip);
-            self.report_at = now + epoch / 4;
-            self.report.votes = std::mem::take(&mut self.spare.votes);
-            self.budget.update(
-                &mut self.share,
-                std::mem::take(&mut self.report),
-                self.rails,
-                epoch,
-                host,
-                now,
-            );
-            self.scheduler.peak_rate = self.share.peak_rate;
-        }
-        let needs_few = self.is_idle(now) || host.spare_flows() < 0;
+    fn update_wanted(&mut self, host: &Host, now: Time) {
+        self.thread_flows = host.threads.max(if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 });
+        let needs_few = self.is_idle(now) || host.spare_flows < 0;
         self.wanted =
             if needs_few { 1 } else { self.share.flows.clamp(1, self.max_flows.max(1)).div_ceil(self.rails) };
     }
 
     fn arrange(&mut self, flows: &mut Flows, rail: usize) {
         paths::forget_stale_rates(flows, 2 * self.loss.patience());
-        paths::select(flows, rail, self.wanted, self.share.is_multipath);
+        paths::select(flows, rail, self.wanted, self.path_mtu.limit);
         paths::share_typical_rate(flows, rail);
         self.loss.round_trip = paths::round_trip(flows).unwrap_or(self.loss.round_trip);
-        self.scheduler.is_lone = self.wanted * self.rails == 1;
+        self.scheduler.is_lone =
+            self.wanted * self.rails == 1 && (self.share.flows > 0 || self.max_flows == 1);
         self.scheduler.round_trip = self.loss.round_trip;
-        // A trial's flows need chunks that the first has not taken. On a long path trials are slow to come.
-        let awaits_trial = self.can_grow()
-            && (self.share.flows == 0 || self.share.is_trial_due)
-            && self.loss.round_trip < LONG_PATH / 2;
-        self.scheduler.is_plain = self.scheduler.is_lone && !awaits_trial;
+        self.scheduler.flow_rate = self.share.flow_rate;
     }
 
-    fn close_flows(&mut self, flows: &mut Flows, host: &impl Host, tally: &mut Tally, now: Time) {
-        if flows.iter().any(|flow| flow.outbox.is_active()) {
-            while let Some(id) = flows.find(|flow| paths::is_condemned(flow, now)) {
+    /// Make before break: a flow that is slow or silent stays open until its chunks have arrived on another.
+    fn close_replaced_flows(&mut self, flows: &mut Flows, host: &Host, tally: &mut Tally, now: Time) {
+        let has_active = flows.iter().any(|flow| flow.outbox.is_active());
+        while let Some(id) = flows.find(|flow| {
+            paths::needs_replacing(flow, now)
+                && !self.holds_data(flow)
+                && (has_active || flow.outbox.is_on_probation())
+        }) && let Some(flow) = flows.get(id)
+        {
+            if !flow.outbox.is_on_probation() {
                 tally.replacements += 1;
-                self.loss.handle_replaced();
                 self.spare.handle_replaced();
-                // Only a flow that this end dialled, and so was told its queue, keeps to the limit.
-                let tests_limit =
-                    |flow: &Flow| flow.queue.is_some() || self.black_hole.packet_limit.is_none();
-                if let Some(flow) = flows.get(id).filter(|flow| self.holds_data(flow) && tests_limit(flow))
-                    && self.black_hole.handle_stuck(flow.born, host.path_mtu(id), self.queue.progress, now)
-                {
-                    // A flow's packet size is fixed by its handshake.
-                    while let Some(id) = flows.find(|_| true) {
-                        self.discard(flows, id, now);
-                    }
-                }
-                self.discard(flows, id, now);
+            } else if host.tcp(id).is_some_and(|tcp| self.path_mtu.handle_stuck(flow, tcp, now)) {
+                self.data_lost_at = Some(now);
             }
-        } else if let Some(flow) = flows.iter_mut().find(|flow| flow.is_open() && !flow.silent) {
-            flow.outbox.standing = Standing::Active;
+            self.discard(flows, id);
         }
-        let at_once = self.is_idle(now) || host.spare_flows() < 0;
+    }
+
+    fn close_unused_flows(&mut self, flows: &mut Flows, host: &Host, now: Time) {
+        let at_once = self.is_idle(now) || host.spare_flows < 0;
         let unused_since = self.posted_at.unwrap_or_default().saturating_sub(UNUSED_AFTER);
+        // One ping's keep-alives watch the path while the other flows cannot.
+        let is_blocked = flows.iter().any(|flow| flow.outbox.has_unsent() || flow.outbox.unwritten() > 0);
+        let watcher =
+            flows.iter().filter(|flow| is_blocked && flow.is_ping && flow.is_open()).last().map(|it| it.id);
+        let has_active = flows.iter().any(|flow| flow.outbox.is_active());
         while let Some(id) = flows.find(|flow @ Flow { outbox, .. }| {
             let is_spare =
                 flow.is_open() && outbox.standing == Standing::Standby && outbox.chunks().next().is_none();
             let is_unused = match flow.is_ping {
-                true => now >= outbox.used_at + PING_UNUSED_AFTER,
+                true => now >= outbox.used_at + PING_UNUSED_AFTER && Some(flow.id) != watcher,
                 false => at_once || outbox.used_at < unused_since,
             };
-            is_spare && is_unused
+            has_active && is_spare && is_unused && !outbox.is_on_probation()
         }) {
-            self.discard(flows, id, now);
+            self.discard(flows, id);
         }
-    }
-
-    /// Otherwise a trial would try nothing, and only make the interface forget its peak.
-    fn can_grow(&self) -> bool {
-        self.max_flows > self.rails
     }
 
     fn is_idle(&self, now: Time) -> bool {
@@ -381,18 +464,24 @@ impl<R: Region> Sender<R> {
 
     /// How many flows should be dialled on a rail, and whether the rail can do without them.
     pub fn missing(&self, flows: &Flows, rail: usize, is_open: bool, now: Time) -> (usize, bool) {
-        let usable = paths::usable(flows, rail, now);
-        let wanted = if self.is_idle(now) || !is_open { 0 } else { self.wanted };
+        let usable = paths::usable(flows, rail, self.path_mtu.limit, now);
+        let wanted = match (self.is_idle(now), is_open) {
+            (false, true) if usable > 0 || !flows.iter().any(|flow| flow.rail == rail && flow.silent) => {
+                self.wanted
+            }
+            (false, _) => self.queue.has_undelivered().into(),
+            (true, _) => 0,
+        };
         (wanted.saturating_sub(usable).max(self.spare.is_wanted().into()), usable > 0)
     }
 
-    pub fn may_dial(&self, host: &impl Host, now: Time) -> bool {
-        (self.spare.is_wanted() || host.spare_flows() > 0) && self.budget.may_dial(now)
+    pub fn may_dial(&self, host: &Host, now: Time) -> bool {
+        (self.spare.is_wanted() || host.spare_flows > 0) && self.budget.may_dial(now)
     }
 
-    fn discard(&mut self, flows: &mut Flows, id: FlowId, now: Time) {
+    fn discard(&mut self, flows: &mut Flows, id: FlowId) {
         if let Some(flow) = flows.close(id, false) {
-            self.handle_closed(flow, now);
+            self.forget(flow);
         }
     }
 }

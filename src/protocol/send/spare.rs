@@ -19,7 +19,7 @@ enum Stage {
     #[default]
     Unwanted,
     Wanted,
-    /// It carries a probe as large as a chunk.
+    /// It carries filler as large as a chunk.
     Probing(FlowId),
 }
 
@@ -29,13 +29,16 @@ pub(super) struct Spare {
     backoff: Backoff,
     /// Since when every active flow has had work.
     busy_since: Option<Time>,
-    /// For the interface: spares that found a free path, less those that met a queue.
-    pub votes: i32,
 }
 
 impl Spare {
     pub fn is_wanted(&self) -> bool {
         self.stage == Stage::Wanted
+    }
+
+    /// Whether it needs the kernel's word on the flows, which is so while they may all be held up.
+    pub fn is_watching(&self, utilization: Option<f64>) -> bool {
+        self.busy_since.is_some() || utilization.is_some_and(|share| share < UNDERUSED)
     }
 
     pub fn handle_idle_flow(&mut self) {
@@ -48,7 +51,6 @@ impl Spare {
             return false;
         }
         self.stage = if met_queue { Stage::Unwanted } else { Stage::Probing(id) };
-        self.votes -= i32::from(met_queue);
         !met_queue
     }
 
@@ -60,7 +62,7 @@ impl Spare {
     pub fn review(
         &mut self,
         flows: &Flows,
-        host: &impl Host,
+        host: &Host,
         utilization: Option<f64>,
         may_try: impl FnOnce() -> bool,
         patience: Duration,
@@ -81,7 +83,6 @@ impl Spare {
         match self.stage {
             Stage::Probing(id) if flows.get(id).is_none_or(|flow| flow.outbox.backlog() == 0) => {
                 self.stage = Stage::Unwanted;
-                self.votes += i32::from(flows.get(id).is_some());
             }
             Stage::Wanted if !is_busy => self.stage = Stage::Unwanted,
             _ if due.is_some_and(|due| now >= due) && (active.all(is_timed_out) || may_try()) => {

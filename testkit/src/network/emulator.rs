@@ -140,6 +140,9 @@ impl Emulator {
         host.bring_up(INTERFACE, [format!("{address}/24 noprefixroute")])?;
         host.ip(&format!("route add 10.77.0.0/24 dev {INTERFACE} congctl {congestion}"))
             .with_context(|| format!("cannot use the congestion control {congestion}"))?;
+        if self.profile.damage_ppm > 0 {
+            host.damage(self.profile.damage_ppm, self.spared_port)?;
+        }
         if self.switch.is_none() {
             let rate = |class| self.class_mbit(class, SLOW_PHASE);
             return if self.profile.is_shaped() { self.shaper().install(host, rate) } else { Ok(()) };

@@ -117,6 +117,21 @@ impl Host {
     }
 
     /// Sets a value under /proc/sys/net.
+    /// Changes the 17th and 18th byte of some arriving TCP payloads, and mends TCP's checksum, as a faulty
+    /// offload does. In a frame that begins its packet, they are in the header.
+    pub fn damage(&self, ppm: u32, spared_port: Option<u16>) -> Result<()> {
+        let spared =
+            spared_port.map(|port| format!("tcp sport != {port} tcp dport != {port}")).unwrap_or_default();
+        self.nft(&format!(
+            "table inet damage {{
+                chain arriving {{
+                    type filter hook input priority -1;
+                    meta l4proto tcp {spared} numgen random mod 1000000 < {ppm} @ih,128,16 set 0x5aa5
+                }}
+            }}"
+        ))
+    }
+
     pub fn sysctl(&self, name: &str, value: &str) -> Result<()> {
         self.enter(|| Ok(fs::write(format!("/proc/sys/net/{name}"), value)?))
             .with_context(|| format!("cannot set net/{name}"))

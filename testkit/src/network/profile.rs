@@ -51,6 +51,9 @@ pub struct Profile {
     /// How often the slow ones change, once the warm-up is over.
     pub drift_s: f64,
     pub loss_ppm: u32,
+    /// Packets in a million that have two bytes changed, which TCP does not notice.
+    #[serde(default)]
+    pub damage_ppm: u32,
     pub fault: Fault,
     pub mtu: u32,
     pub congestion: String,
@@ -83,7 +86,7 @@ pub struct Preset {
 #[rustfmt::skip]
 pub static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
     let clean = || Profile {
-        link_mbit: 0, flow_mbit: 0, slow_mbit: 0, drift_s: 0.0, loss_ppm: 0, fault: Fault::None,
+        link_mbit: 0, flow_mbit: 0, slow_mbit: 0, drift_s: 0.0, loss_ppm: 0, damage_ppm: 0, fault: Fault::None,
         // A prime, so that it divides no usual number of flows.
         every: 7,
         mtu: JUMBO_MTU, congestion: DEFAULT_CONGESTION.into(), interfaces: 1,
@@ -194,6 +197,7 @@ impl Profile {
         within("mtu", self.mtu, MTUS)?;
         within("interfaces", self.interfaces, INTERFACES)?;
         within("loss_ppm", self.loss_ppm, 0..=MILLION)?;
+        within("damage_ppm", self.damage_ppm, 0..=MILLION)?;
         within("slow_host", self.slow_host, 0..=hosts - 1)?;
         ensure!(self.every > 0, "every must be at least 1");
         ensure!(self.interfaces == 1 || hosts == 2, "several interfaces join only 2 hosts");

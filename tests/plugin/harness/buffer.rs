@@ -11,9 +11,13 @@ const BLOCK: usize = 64 << 10;
 /// Blocks start at this many places in the noise; a prime, so that neighbours never agree.
 const STARTS: u64 = 65_521;
 
+const COMPRESSIBLE_RUN: usize = 24 << 10;
+
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut noise = vec![0; BLOCK + STARTS as usize];
     fastrand::Rng::with_seed(1).fill(&mut noise);
+    // So that half of each message compresses, for a rank that is told to try.
+    noise.chunks_mut(COMPRESSIBLE_RUN).step_by(2).flatten().for_each(|byte| *byte &= 1);
     noise
 });
 static POISONED: [u8; BLOCK] = [POISON; _];
@@ -54,7 +58,7 @@ impl Buffer {
         self.start.cast()
     }
 
-    fn bytes(&mut self) -> &mut [u8] {
+    pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the mapping is open until the drop, and tests look only while it is not lent.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.size) }
     }

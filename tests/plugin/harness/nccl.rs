@@ -94,9 +94,17 @@ impl Nccl {
         Self { traffic_class, ..self }
     }
 
-    pub fn init(mut self) -> Self {
+    pub fn init(self) -> Self {
         // SAFETY: on Linux a variadic call passes integers and pointers as a plain call does.
-        let logger = unsafe { transmute::<*const (), net_logger>(log as *const ()) };
+        self.init_with(unsafe { transmute::<*const (), net_logger>(log as *const ()) })
+    }
+
+    /// The tests' own logger takes a lock, which a fork may catch.
+    pub fn init_silently(self) -> Self {
+        self.init_with(None)
+    }
+
+    fn init_with(mut self, logger: net_logger) -> Self {
         let init = Init {
             communicator: COMMUNICATOR,
             traffic_class: self.traffic_class,

@@ -100,6 +100,10 @@ impl Host {
         ));
     }
 
+    pub fn damage(&self, ppm: u32) {
+        self.inner.damage(ppm, None).unwrap();
+    }
+
     pub fn discarded(&self) -> u64 {
         self.total("arriving", "packets", "")
     }

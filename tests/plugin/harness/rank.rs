@@ -24,7 +24,8 @@ use super::{Buffer, Comm, DEADLINE, Host, Listener, Nccl, Request, Stream, wait_
 /// Marks a process as a rank, and holds the name of its host if that is a namespace.
 const RANK_VARIABLE: &str = "BRAID_TEST_RANK";
 /// The only NCCL variables that ranks inherit, with which the whole suite runs in another mode.
-const INHERITED: [&str; 3] = ["NCCL_BRAID_IO", "NCCL_BRAID_WORKERS", "NCCL_BRAID_ZEROCOPY"];
+const INHERITED: [&str; 4] =
+    ["NCCL_BRAID_IO", "NCCL_BRAID_WORKERS", "NCCL_BRAID_ZEROCOPY", "NCCL_BRAID_ENCRYPT"];
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -141,6 +142,8 @@ impl Rank {
             .args(&words[1..])
             .env(RANK_VARIABLE, host.map_or("", |host| host.name))
             .env("NCCL_IB_DISABLE", "1")
+            // Most tests count the bytes on the wire.
+            .env("NCCL_BRAID_COMPRESS", "off")
             .envs(settings.iter().copied());
         command.stdin(OwnedFd::from(far_end)).stderr(log.try_clone().unwrap());
         if let Some(host) = host {
@@ -176,8 +179,12 @@ impl Rank {
     }
 
     /// Makes it call `exit`, with whatever it has open.
-    pub fn exit(&mut self) -> ExitStatus {
+    pub fn begin_exit(&self) {
         self.channel.shutdown(std::net::Shutdown::Write).unwrap();
+    }
+
+    pub fn exit(&mut self) -> ExitStatus {
+        self.begin_exit();
         wait_for("the rank to exit", || self.child.try_wait().unwrap())
     }
 

@@ -17,7 +17,7 @@ const RESEND_BURST: u64 = 4 * MIB as u64;
 const DIALS_PER_SECOND: usize = 64;
 /// A comm with no flow that works may dial on each rail at once, and then this often as it backs off.
 const NEEDED_DIALS_PER_SECOND: usize = 4;
-/// Headers, seals, probes and their filler, for each flow and as a share of the payload.
+/// Headers, probes and their filler, for each flow and as a share of the payload.
 const FRAMING_PER_FLOW: u64 = 65 * KIB as u64;
 const PAYLOAD_PER_FRAMING: u64 = 100;
 
@@ -53,7 +53,7 @@ fn random_scenario(seed: u64) -> Scenario {
     };
     let mut scenario = Scenario { seed, ..Scenario::new(network, workload) };
     scenario.hosts = (ranks == 8 && random.chance(0.3)).then_some(4);
-    scenario.wire_1 = [false, random.chance(0.2)];
+    scenario.threads = random.pick(&[1, 1, 3, 11]);
     for _ in 0..random.below(6) {
         let (rank, rate) = (random.below(ranks), link / random.pick(&[4.0, 40.0, f64::INFINITY]));
         let incidents = [

@@ -2,43 +2,34 @@
 
 use std::sync::Arc;
 
-use nccl_net_braid::protocol::frame::{Chunk, Frame};
-use nccl_net_braid::protocol::{Endpoint, Features, FlowId, Options, Pool, Role, Time};
+use nccl_net_braid::protocol::wire::frame::{Chunk, Frame};
+use nccl_net_braid::protocol::{FlowId, MAX_CHUNK, POOL_BYTES, Pool, Role, Time};
 
-use crate::driver::setup;
 use crate::hollow::{Hollow, HollowEnd};
 use crate::scenario::ms;
 use crate::workload::MIB;
 
 const SIZE: usize = MIB;
 const LONGEST_PARKING: Time = ms(100);
-/// A comm may be this far ahead of its receives, and a process holds copies for this many such comms.
-const WINDOW: usize = 32 * MIB;
-const WINDOWS_IN_POOL: usize = 8;
 
 fn receiver(pool: &Arc<Pool>) -> HollowEnd {
-    let options = Options { features: Features::ALL, pool: pool.clone(), ..Options::default() };
-    let mut end = HollowEnd::new(Role::Receiver, Features::ALL, 1, 2);
-    end.driver.endpoint =
-        Endpoint::with_options(&setup(Role::Receiver, [1; _], 1, 2, None), options, Time::ZERO);
-    end.sockets.backlog.extend([0, 0]);
-    end.run(Time::ZERO);
+    let mut end = HollowEnd::new(Role::Receiver, 1, 2, pool.clone());
+    (0..2).for_each(|_| end.call(0, Time::ZERO));
     end
 }
 
 fn send(end: &mut HollowEnd, flow: usize, message: u64, size: usize) -> FlowId {
-    let total = size as u32;
-    let mut header =
-        Frame::Data(Chunk { message, total, offset: 0, len: total, ring_at: 0, wants_ack: true }).encode();
-    // Both optional features.
-    header[2] = 3;
-    end.sockets.open[flow].incoming.push(&header, size);
-    end.sockets.open[flow].flow
+    let socket = &mut end.sockets.open[flow];
+    for offset in (0..size as u32).step_by(MAX_CHUNK) {
+        let chunk = Chunk { message, total: size as u32, offset, len: MAX_CHUNK as u32 };
+        socket.receive(&Frame::Data { chunk, wire_len: chunk.len, wants_ack: true }.encode(), MAX_CHUNK);
+    }
+    socket.flow
 }
 
 fn is_parked_at(end: &mut HollowEnd, flow: FlowId, now: Time) -> bool {
     end.run(now);
-    end.driver.endpoint.is_parked(flow)
+    end.driver.is_parked(flow)
 }
 
 #[test]
@@ -49,21 +40,6 @@ fn it_is_read_when_its_receive_is_posted() {
     end.driver.endpoint.post(Hollow(SIZE), ms(1));
     assert!(!is_parked_at(&mut end, flow, ms(1)));
     assert_eq!(end.driver.endpoint.done(), 1);
-}
-
-/// A driver may have a read queued when it stops watching a flow, and it watches again only when told.
-#[test]
-fn its_flow_stays_parked_until_the_driver_is_told() {
-    let mut end = receiver(&Arc::default());
-    let flow = send(&mut end, 0, 1, SIZE);
-    assert!(is_parked_at(&mut end, flow, ms(0)));
-    end.driver.endpoint.handle_reset(end.sockets.open[1].flow);
-    send(&mut end, 1, 1, SIZE);
-    assert!(is_parked_at(&mut end, flow, ms(1)));
-    let endpoint = &mut end.driver.endpoint;
-    assert!(endpoint.poll_read(flow).is_none());
-    endpoint.post(Hollow(SIZE), ms(2));
-    assert_eq!(endpoint.poll_resumed(), Some(flow));
 }
 
 #[test]
@@ -102,19 +78,11 @@ fn a_receiver_that_posts_slowly_does_not_prolong_the_wait() {
 
 #[test]
 fn it_stays_there_when_the_process_has_no_memory_for_it() {
-    let pool = Arc::default();
-    let mut ends: Vec<_> = (0..=WINDOWS_IN_POOL).map(|_| receiver(&pool)).collect();
-    for (index, end) in ends.iter_mut().enumerate() {
-        // After a large message, a read stops at the next header.
-        end.driver.endpoint.post(Hollow(SIZE), ms(0));
-        send(end, 0, 0, SIZE);
-        let flow = send(end, 0, 1, WINDOW);
-        end.run(ms(0));
-        assert_eq!(is_parked_at(end, flow, LONGEST_PARKING), index == WINDOWS_IN_POOL);
-    }
-    for end in &mut ends {
-        end.driver.endpoint.post(Hollow(WINDOW), ms(200));
-        end.run(ms(200));
-        assert_eq!(end.driver.endpoint.done(), 2);
-    }
+    let pool = Arc::<Pool>::default();
+    let (mut end, _all) = (receiver(&pool), pool.try_take(POOL_BYTES));
+    let flow = send(&mut end, 0, 0, SIZE);
+    assert!([ms(0), 2 * LONGEST_PARKING].into_iter().all(|now| is_parked_at(&mut end, flow, now)));
+    end.driver.endpoint.post(Hollow(SIZE), ms(300));
+    end.run(ms(300));
+    assert_eq!(end.driver.endpoint.done(), 1);
 }

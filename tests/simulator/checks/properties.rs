@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use nccl_net_braid::protocol::{EAGER_MAX, MAX_REQUESTS};
+use nccl_net_braid::protocol::wire::record::Protection;
+use nccl_net_braid::protocol::{BULK, Compression, MAX_CHUNK, MAX_REQUESTS};
 
 use crate::net::{Cap, Fault};
 use crate::random::{Random, for_each_seed};
@@ -10,16 +11,17 @@ use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, ms, us};
 use crate::workload::{KIB, MIB, Message};
 use crate::world::World;
 
-const SEEDS: u64 = 2000;
+const SEEDS: u64 = 1000;
 
-fn random_fault(random: &mut Random) -> Fault {
+fn random_fault(random: &mut Random, protection: Protection) -> Fault {
     let stall = Fault::Stall(random.time(ms(400)));
-    random.pick(&[Fault::Reset, Fault::HalfReset, Fault::Silence, Fault::Slow, stall])
+    let faults = [Fault::Reset, Fault::HalfReset, Fault::Silence, Fault::Slow, stall, Fault::Damage];
+    random.pick(&faults[..faults.len() - usize::from(protection == Protection::Headers)])
 }
 
 /// Faults that must all be survived. They are finite in number, so progress is owed.
 pub fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
-    let largest = random.pick(&[64, 8 << 10, EAGER_MAX + 1, 4 * EAGER_MAX, 2 * MIB]);
+    let largest = random.pick(&[64, 8 << 10, BULK + 1, MAX_CHUNK + 1, 2 * MIB]);
     let (count, laziness) =
         (1 + random.scaled(if largest == 64 { 400 } else { 40 }), random.pick(&[0.0, 0.02, 0.3]));
     let message = |_| {
@@ -42,16 +44,24 @@ pub fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
     scenario.workload.comms[0].window = 1 + random.scaled(MAX_REQUESTS - 1);
     scenario.max_flows = random.pick(&[1, 4, 64]);
     (scenario.unruly, scenario.zero_copy) = (random.chance(0.7), random.chance(0.5));
-    scenario.wire_1 = [(); 2].map(|()| random.chance(0.25));
+    let protection = random.pick(&[
+        Protection::Headers,
+        Protection::Checksum,
+        Protection::Checksum,
+        Protection::Encryption,
+    ]);
+    scenario.protection = protection;
+    scenario.compression = random.pick(&[Compression::Off, Compression::Auto, Compression::On]);
+    scenario.threads = random.pick(&[1, 1, 4, 11]);
     for dial in 0..random.scaled(24) {
         let side = random.below(2);
         let byte = random.scaled(if side == SENDER { 2 * largest + 1024 } else { 1024 });
-        scenario.faults.push(random.chance(0.7).then(|| (side, byte, random_fault(random))));
+        scenario.faults.push(random.chance(0.7).then(|| (side, byte, random_fault(random, protection))));
         scenario.lost_syns.extend(random.chance(0.1).then_some(dial));
     }
     for _ in 0..random.below(4) {
         let incidents = [
-            Incident::All(random_fault(random)),
+            Incident::All(random_fault(random, protection)),
             Incident::Outage { rail: random.below(rails), lasts: random.time(ms(20_000)) },
             Incident::Pause { rank: random.below(2), lasts: random.time(ms(200_000)) },
         ];

@@ -2,13 +2,17 @@
 
 use std::time::Duration;
 
-use nccl_net_braid::protocol::frame::Oversize;
-use nccl_net_braid::protocol::{EAGER_MAX, Failure};
+use nccl_net_braid::protocol::wire::frame::Oversize;
+use nccl_net_braid::protocol::wire::record::Protection;
+use nccl_net_braid::protocol::{BULK, Failure};
 
 use crate::net::Fault;
 use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, TIMEOUT, ms};
 use crate::workload::{MIB, Message};
 use crate::world::World;
+
+/// The flows that an interface starts with.
+const FIRST_BUDGET: usize = 16;
 
 fn stream_with(incident: Incident) -> Scenario {
     Scenario { incidents: vec![(ms(100), incident)], ..Scenario::stream(&[Message::of(MIB); 300]) }
@@ -24,11 +28,13 @@ fn failure(world: &World, side: usize) -> (Failure, Duration) {
 
 #[test]
 fn any_fault_at_any_byte_of_any_frame_is_survived() {
-    // Handshake, empty and eager messages, credit, a large message's header, probes and farewell.
-    let late = Message { pauses: [Duration::ZERO, ms(5)], ..Message::of(EAGER_MAX + 1) };
+    // Handshake, empty and small messages, a large message's header, probes and farewell.
+    let late = Message { pauses: [Duration::ZERO, ms(5)], ..Message::of(BULK + 2) };
     let script = [Message::of(0), Message::of(40), late, Message::of(8)];
-    let tail = EAGER_MAX + 200..EAGER_MAX + 600;
-    for fault in [Fault::Reset, Fault::HalfReset, Fault::Silence, Fault::Stall(ms(200)), Fault::Slow] {
+    let tail = BULK + 300..BULK + 700;
+    for fault in
+        [Fault::Reset, Fault::HalfReset, Fault::Silence, Fault::Stall(ms(200)), Fault::Slow, Fault::Damage]
+    {
         for (side, byte) in (0..500)
             .chain(tail.clone())
             .map(|byte| (SENDER, byte))
@@ -36,10 +42,28 @@ fn any_fault_at_any_byte_of_any_frame_is_survived() {
         {
             let world = World::survive(Scenario {
                 faults: vec![Some((side, byte, fault))],
+                protection: Protection::Checksum,
                 ..Scenario::stream(&script)
             });
             let finished = *world.callers[RECEIVER].done_at.last().unwrap();
             assert!(finished < ms(250), "{fault:?} at byte {byte} of side {side} took {finished:?}");
+        }
+    }
+}
+
+#[test]
+fn damage_is_counted_by_the_end_that_reads_it_and_mended() {
+    for protection in [Protection::Checksum, Protection::Encryption] {
+        for (side, byte) in [(SENDER, 230), (SENDER, 5000), (RECEIVER, 100)] {
+            let faults = vec![Some((side, byte, Fault::Damage))];
+            let world = World::survive(Scenario {
+                faults,
+                protection,
+                max_flows: 1,
+                ..Scenario::stream(&[Message::of(MIB); 4])
+            });
+            let counts = [side, 1 - side].map(|end| world.endpoint(end).tally(world.now()).damaged_frames);
+            assert_eq!(counts, [0, 1], "byte {byte} of side {side}, {protection:?}");
         }
     }
 }
@@ -134,10 +158,11 @@ fn a_peer_that_is_late_or_paused_for_hours_is_no_error() {
         let world = World::survive(Scenario::stream(&script));
         // A receiver pings a late sender four times in a timeout.
         let pings = if side == SENDER { (3 * HOUR).div_duration_f64(TIMEOUT / 4) as usize } else { 0 };
-        assert!(world.kernel.connections.len() <= 1 + pings);
+        assert!(world.kernel.connections.len() <= FIRST_BUDGET + 2 + pings);
         assert_eq!(world.endpoint(SENDER).tally(world.now()).replacements, 0);
         let world = World::survive(stream_with(Incident::Pause { rank: side, lasts: 3 * HOUR }));
-        assert_eq!(world.endpoint(SENDER).tally(world.now()).replacements, 0);
+        // Flows that start again together may look like stragglers, once.
+        assert!(world.endpoint(SENDER).tally(world.now()).replacements < FIRST_BUDGET as u64);
     }
 }
 

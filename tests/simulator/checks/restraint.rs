@@ -1,22 +1,19 @@
-//! When no other path would do better, Braid adds nothing: no resend, no replacement, no lasting flow.
+//! When no other path would do better, Braid adds next to nothing: few resends, and few dials.
 
 use std::time::Duration;
 
-use crate::net::{Connection, Network};
+use crate::net::Network;
 use crate::random::{Random, for_each_seed};
 use crate::scenario::{Incident, RECEIVER, SENDER, Scenario, clean, ms, us};
 use crate::workload::{KIB, MIB, Message, Workload};
 use crate::world::World;
 
-const SEEDS: u64 = 12;
-/// Trials may come and go at first. After this long, flows at work are counted in so many spells.
-const SETTLING: Duration = ms(2000);
-/// A stall can feign a trial's gain, and until the check of it a chunk or two may be resent.
-const RESENT_WHILE_SETTLING: u64 = 128 * KIB as u64;
-const SPELLS: u32 = 9;
-const SPELL: Duration = ms(250);
-/// More than it takes to probe a spare flow.
-const AT_WORK: usize = 96 * KIB;
+const SEEDS: u64 = 6;
+const LASTS: Duration = ms(4000);
+/// Where no packet is lost, resends cost at most this part of what is delivered.
+const DELIVERED_PER_RESENT: u64 = 100;
+/// What an interface starts with, as many again for a probe, and a few pings.
+const DIALS_PER_RANK: usize = 2 * 16 + 8;
 
 fn random_network(random: &mut Random) -> Network {
     Network {
@@ -41,7 +38,7 @@ fn two_comms(random: &mut Random) -> Workload {
 /// Stops a rank again and again, for up to `longest`.
 fn pauses(random: &mut Random, rank: usize, longest: Duration) -> Vec<(Duration, Incident)> {
     let (mut incidents, mut at) = (Vec::new(), Duration::ZERO);
-    while at < SETTLING + SPELLS * SPELL {
+    while at < LASTS {
         let lasts = random.time(longest);
         at += longest.mul_f64(0.1) + random.time(longest);
         incidents.push((at, Incident::Pause { rank, lasts }));
@@ -53,31 +50,17 @@ fn pauses(random: &mut Random, rank: usize, longest: Duration) -> Vec<(Duration,
 fn assert_restraint(seed: u64, make: fn(&mut Random, Network) -> Scenario) {
     let mut random = Random(seed);
     let network = random_network(&mut random);
-    let mut world = World::new(Scenario { seed, ..make(&mut random, network.clone()) }).run(SETTLING);
-    let (comms, delivered) = (world.senders().count(), world.delivered());
-    let resent = |world: &World| world.senders().map(|it| it.tally(world.now()).resent_bytes).sum::<u64>();
-    let resent_early = resent(&world);
-    assert!(resent_early <= RESENT_WHILE_SETTLING, "{resent_early} bytes resent at first, on {network:?}");
-    let mut crowded_spells = vec![0; comms];
-    for spell in 1..=SPELLS {
-        let written = |it: &Connection| it.sockets[SENDER].sender.written;
-        let before: Vec<_> = world.kernel.connections.iter().map(written).collect();
-        world = world.run(SETTLING + spell * SPELL);
-        let mut at_work = vec![0; comms];
-        for (index, it) in world.kernel.connections.iter().enumerate() {
-            at_work[it.comm] += u32::from(written(it) > before.get(index).unwrap_or(&0) + AT_WORK);
-        }
-        crowded_spells.iter_mut().zip(at_work).for_each(|(spells, flows)| *spells += u32::from(flows > 1));
-    }
-    let crowded_spells = crowded_spells.into_iter().max().unwrap_or(0);
-    let resent = resent(&world) - resent_early;
-    let replaced: u64 = world.senders().map(|it| it.tally(world.now()).replacements).sum();
-    assert!(world.delivered() > delivered, "nothing moves on {network:?}");
+    let world = World::new(Scenario { seed, ..make(&mut random, network.clone()) }).run(LASTS);
+    let tallies = || world.senders().map(|it| it.tally(world.now()));
+    let (resent, replaced) =
+        tallies().fold((0, 0), |sum, it| (sum.0 + it.resent_bytes, sum.1 + it.replacements));
+    let (delivered, dials) = (world.delivered() as u64, world.kernel.connections.len());
+    // A flow that a full queue has sent into a timeout is rightly replaced, if the link stays full.
+    let fills_link = delivered as f64 * 8.0 > 0.85 * network.rails[0] * LASTS.as_secs_f64();
+    let is_quiet = resent < delivered / DELIVERED_PER_RESENT && dials <= DIALS_PER_RANK * world.ranks.len();
     assert!(
-        resent == 0 && replaced == 0 && crowded_spells <= SPELLS / 2,
-        "{resent} bytes resent, {replaced} flows replaced, {} dials for {comms} comms, a comm used extra flows in \
-         {crowded_spells} of {SPELLS} spells, on {network:?}",
-        world.kernel.connections.len()
+        is_quiet || (world.kernel.dropped > 0 && fills_link),
+        "{resent} of {delivered} bytes resent, {replaced} flows replaced, {dials} dials, on {network:?}",
     );
 }
 

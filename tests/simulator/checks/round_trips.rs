@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use nccl_net_braid::protocol::EAGER_MAX;
-use nccl_net_braid::protocol::frame::HEADER_BYTES;
+use nccl_net_braid::protocol::BULK;
+use nccl_net_braid::protocol::wire::record::HEADER_BYTES;
 
 use crate::fabrics::round_time;
 use crate::net::Network;
@@ -20,46 +20,37 @@ fn long_path(round_trip: Duration) -> Network {
 }
 
 #[test]
-fn small_messages_in_large_slots_draw_no_credit_until_a_large_one_needs_it() {
-    let mut script = vec![Message { room: MIB, ..Message::of(8) }; 480];
-    script.push(Message::of(EAGER_MAX + 1));
-    for wire_1 in [[false; 2], [false, true]] {
-        let world = World::survive(Scenario { wire_1, ..Scenario::stream(&script) });
-        let answers = world.kernel.connections[0].sockets[RECEIVER].sender.sent / HEADER_BYTES;
-        let finished = *world.callers[RECEIVER].done_at.last().unwrap();
-        assert!(answers < 40 && finished < ms(1), "{answers} answers, finished at {finished:?}");
-    }
+fn small_messages_draw_few_answers() {
+    let world = World::survive(Scenario::stream(&vec![Message { room: MIB, ..Message::of(8) }; 480]));
+    let answers = world.kernel.connections[0].sockets[RECEIVER].sender.sent / HEADER_BYTES;
+    let finished = *world.callers[RECEIVER].done_at.last().unwrap();
+    assert!(answers < 40 && finished < ms(1), "{answers} answers, finished at {finished:?}");
 }
 
 /// The path is so quick that the shortest timer, a millisecond, stands out from any number of round trips.
 #[test]
-fn a_send_that_needs_credit_never_waits_for_a_timer() {
+fn a_send_never_waits_for_a_timer() {
     for_each_seed(SEEDS, |seed| {
         let mut random = Random(seed);
         let (small_ones, laziness) = (random.pick(&[0.5, 0.9, 0.995]), random.pick(&[0.0, 0.02, 0.3]));
         let message = |_| {
             let size = if random.chance(small_ones) {
-                random.scaled(EAGER_MAX)
+                random.scaled(BULK)
             } else {
-                EAGER_MAX + 1 + random.scaled(64 * KIB)
+                BULK + 1 + random.scaled(64 * KIB)
             };
             let pauses = [(); 2].map(|()| if random.chance(laziness) { random.time(ms(150)) } else { ms(0) });
             Message { size, room: MIB, pauses }
         };
         let mut scenario = Scenario { seed, ..Scenario::stream(&(0..300).map(message).collect::<Vec<_>>()) };
         scenario.network = Network { round_trip: us(10), ..clean(100e9) };
-        scenario.wire_1 = [(); 2].map(|()| random.chance(0.4));
         scenario.workload.comms[0].window = random.pick(&[1, 2, 4, 8]);
         let world = World::survive(scenario);
         let [sender, receiver] = [SENDER, RECEIVER].map(|end| &world.callers[end]);
         for (number, &done) in receiver.done_at.iter().enumerate() {
             let before = number.checked_sub(1).map_or(ms(0), |before| receiver.done_at[before]);
             let waited = done - before.max(sender.posted_at[number]).max(receiver.posted_at[number]);
-            assert!(
-                waited < us(500),
-                "message {number} waited {waited:?}, wire 1: {:?}",
-                world.scenario.wire_1
-            );
+            assert!(waited < us(500), "message {number} waited {waited:?}");
         }
     });
 }
@@ -81,21 +72,19 @@ fn a_long_path_costs_no_more_round_trips_than_on_socket() {
 
 #[test]
 fn nccls_window_does_not_limit_a_long_path() {
-    let (round_trip, window, measured) = (ms(60), 4 * 128 * KIB, 20);
+    let (round_trip, measured) = (ms(60), 20);
     let scenario =
         Scenario { network: long_path(round_trip), ..Scenario::stream(&vec![Message::of(128 * KIB); 8000]) };
-    let [new, wire_1] = [[false; 2], [false, true]].map(|wire_1| {
-        let world = World::new(Scenario { wire_1, ..scenario.clone() }).run(ms(2000));
-        let before = world.delivered();
-        (world.run(ms(2000) + measured * round_trip).delivered() - before) / measured as usize
-    });
-    // Each round trip carries what a socket holds. Wire 1 shows that the window would be felt.
-    assert!(new > 3 * MIB && wire_1 <= window, "{new} bytes a round trip, and {wire_1} on wire 1");
+    let world = World::new(scenario).run(ms(2000));
+    let before = world.delivered();
+    let carried = (world.run(ms(2000) + measured * round_trip).delivered() - before) / measured as usize;
+    // Each round trip carries what a socket holds, where NCCL's window is half a MiB.
+    assert!(carried > 3 * MIB, "{carried} bytes a round trip");
 }
 
 #[test]
 fn a_send_is_done_before_its_acknowledgement_unless_it_went_without_a_copy() {
-    let script = [Message::of(128 * KIB); 2];
+    let script = [Message::of(128 * KIB)];
     for zero_copy in [false, true] {
         let world =
             World::new(Scenario { network: long_path(ms(60)), zero_copy, ..Scenario::stream(&script) })

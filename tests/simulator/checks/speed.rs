@@ -40,13 +40,23 @@ fn capped(link_gbit: f64, flow_gbit: f64, comms: usize) -> Scenario {
 #[test]
 fn a_clean_link_keeps_one_flow() {
     assert!(measure(capped(10.0, 10.0, 1), ms(100), ms(1000)).gbit > 9.8);
-    // A trial's flows stand by for a second after it, and by now trials are further apart than that.
-    let (mut world, mut fewest) = (World::new(capped(10.0, 10.0, 1)), usize::MAX);
-    for millis in (2000..4000).step_by(100) {
+    let mut world = World::new(capped(10.0, 10.0, 1)).run(ms(500));
+    let written =
+        |world: &World| world.kernel.connections.iter().map(|it| it.sockets[SENDER].sender.written).collect();
+    let before: Vec<_> = written(&world);
+    let mut counts = Vec::new();
+    for millis in (2000..6000).step_by(100) {
         world = world.run(ms(millis));
-        fewest = fewest.min(world.endpoint(SENDER).flows().count());
+        counts.push(world.endpoint(SENDER).flows().count());
     }
-    assert_eq!(fewest, 1);
+    let after: Vec<_> = written(&world);
+    let carried = || after.iter().enumerate().map(|(index, bytes)| bytes - before.get(index).unwrap_or(&0));
+    let share = carried().max().unwrap() as f64 / carried().sum::<usize>() as f64;
+    // A probe's flows stand by for a second or two after it.
+    assert!(
+        share > 0.95 && counts.iter().filter(|&&count| count == 1).count() >= counts.len() / 2,
+        "{share} {counts:?}"
+    );
 }
 
 #[test]

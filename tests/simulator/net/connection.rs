@@ -25,6 +25,8 @@ pub enum Fault {
     Slow,
     /// A proxy acknowledges every byte in both directions, and passes on nothing, not even a close.
     Swallowed,
+    /// One bit flips, and TCP does not notice.
+    Damage,
 }
 
 #[derive(Debug)]
@@ -41,6 +43,7 @@ pub struct Socket {
     /// It was closed, and the end of its stream has yet to follow what it wrote.
     pub finishing: bool,
     pub wants_room: bool,
+    pub wants_drain: bool,
     /// What a read returns after the bytes that have arrived.
     pub error: Option<Loss>,
     /// Strikes when this many bytes have been sent.
@@ -65,6 +68,7 @@ impl Socket {
             closed: false,
             finishing: false,
             wants_room: false,
+            wants_drain: false,
             error: None,
             fault: None,
             heard: Time::ZERO,

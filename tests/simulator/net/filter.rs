@@ -2,12 +2,14 @@
 
 use nccl_net_braid::protocol::Time;
 
-use super::packet::{HEADERS, Packet};
+use super::packet::{HEADERS, Kind, Packet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Drop,
     Reset,
+    /// As from a full table of connections: those that are open pass.
+    DropDials,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +43,8 @@ impl Filter {
 
     /// A burst of segments shares the fate of its first.
     pub fn judge(self, packet: &Packet, mss: usize, now: Time) -> Option<Verdict> {
-        let is_caught = self.catches(HEADERS + packet.payload().min(mss), now);
+        let is_caught = self.catches(HEADERS + packet.payload().min(mss), now)
+            && (self.verdict != Verdict::DropDials || matches!(packet.kind, Kind::Syn));
         (is_caught && self.sides[packet.side]).then_some(self.verdict)
     }
 

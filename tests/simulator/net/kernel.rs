@@ -155,12 +155,14 @@ impl Kernel {
         }
     }
 
-    /// Whether a socket that was full has room again. It says so once.
+    /// Whether a socket that was full has room again, or one that was to drain has. It says so once.
     pub fn poll_writable(&mut self, connection: usize, side: usize) -> bool {
         let socket = &mut self.connections[connection].sockets[side];
         let writable = socket.wants_room && socket.connected && socket.sender.is_writable();
+        let drained = socket.wants_drain && socket.sender.unsent() == 0;
         socket.wants_room &= !writable;
-        writable
+        socket.wants_drain &= !drained;
+        writable || drained
     }
 
     pub fn readable(&self, connection: usize, side: usize) -> usize {
@@ -218,12 +220,6 @@ impl Kernel {
         Some(self.now - since.min()?).filter(|&silence| silence >= KEEPALIVE_DOUBT)
     }
 
-    /// What a host's interfaces have sent, for all of its ranks.
-    pub fn sent_bytes(&self, host: usize) -> u64 {
-        let rails = self.network.rails.len();
-        self.nics[host * rails..][..rails].iter().map(|nic| nic.sent_bytes).sum()
-    }
-
     pub fn change(&mut self, change: Change) {
         self.switch.change(change, self.now);
         for connection in 0..self.connections.len() {
@@ -249,6 +245,10 @@ impl Kernel {
                 return it.set_cap(it.cap.unwrap_or(Cap::Shaped(self.network.rails[it.rail])).slower(100.0));
             }
             Fault::Swallowed => return it.swallowed = true,
+            Fault::Damage => {
+                let Socket { outgoing, sender, .. } = &mut it.sockets[side];
+                return outgoing.damage(outgoing.len.saturating_sub(sender.unsent()));
+            }
             Fault::Reset => return (0..2).for_each(|side| self.break_off(connection, side)),
             Fault::HalfReset | Fault::Silence => Duration::MAX,
             Fault::Stall(lasts) => lasts,
@@ -382,7 +382,9 @@ impl Kernel {
             socket.armed = Some(at);
             self.events.schedule(at, Event::Timer { connection, side });
         }
-        if socket.wants_room && socket.sender.is_writable() {
+        if (socket.wants_room && socket.sender.is_writable())
+            || (socket.wants_drain && socket.sender.unsent() == 0)
+        {
             self.ready.push_back((connection, side));
         }
     }
@@ -486,7 +488,7 @@ impl Kernel {
         let (connection, side, now) = (packet.connection, 1 - packet.side, self.now);
         let mss = self.connections[connection].sockets[packet.side].sender.mss;
         match self.filter_on(connection).and_then(|(filter, _)| filter.judge(&packet, mss, now)) {
-            Some(Verdict::Drop) => return,
+            Some(Verdict::Drop | Verdict::DropDials) => return,
             Some(Verdict::Reset) if matches!(packet.kind, Kind::Syn) => {
                 self.connections[connection].sockets[packet.side].error.get_or_insert(Loss::Refused);
                 return self.ready.push_back((connection, packet.side));

@@ -14,7 +14,7 @@ mod round_trip;
 mod sender;
 mod switch;
 
-pub use connection::{Connection, Fault};
+pub use connection::{Fault, Socket};
 pub use filter::{Filter, Verdict};
 pub use kernel::{Dial, Kernel};
 pub use network::{Cap, Network, SocketOptions};

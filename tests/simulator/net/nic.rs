@@ -18,13 +18,12 @@ pub struct Nic {
     round: u64,
     /// It is being emptied, or will be when the link is free.
     pub serving: bool,
-    pub sent_bytes: u64,
 }
 
 impl Nic {
     pub fn new(rate: f64, network: &Network) -> Self {
         let link = Queue::new(rate, network.host_burst);
-        Self { link, fifo: network.fifo, waiting: Agenda::default(), round: 0, serving: false, sent_bytes: 0 }
+        Self { link, fifo: network.fifo, waiting: Agenda::default(), round: 0, serving: false }
     }
 
     /// `turn` is the connection's own place in the round.
@@ -42,7 +41,6 @@ impl Nic {
         self.next_departure().filter(|&at| at <= now)?;
         let (start, packet) = self.waiting.first().zip(self.waiting.pop())?;
         self.round = self.round.max(start);
-        self.sent_bytes += packet.size() as u64;
         self.link.push(packet.size(), now);
         Some(packet)
     }

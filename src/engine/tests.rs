@@ -1,0 +1,49 @@
+use std::io::{self, ErrorKind};
+use std::net::TcpListener;
+use std::time::Duration;
+
+use super::Engine;
+use super::driver::Kind;
+use super::link::Ends;
+use crate::config::Settings;
+use crate::host::cpus::Placement;
+use crate::host::interfaces::Interface;
+use crate::host::route::{Binding, Netdev, Rail, Reach, Route};
+use crate::protocol::wire::handle::Handle;
+use crate::protocol::wire::handshake::Secret;
+use crate::protocol::wire::record::Protection;
+use crate::protocol::{Endpoint, Role};
+use crate::sys::clock;
+
+#[test]
+fn a_panic_fails_the_connection_and_resets_its_flows() {
+    let peer = TcpListener::bind("127.0.0.1:0").unwrap();
+    let remote = peer.local_addr().unwrap();
+    let interface =
+        Interface { name: "lo".into(), index: 1, address: remote.ip(), netmask: [255, 0, 0, 0].into() };
+    let local = Netdev { interface: interface.clone(), numa_node: None };
+    let routes = vec![Route { local, remote, binding: Binding::Address, reach: Reach::ThisHost }];
+    let (token, protection, addresses) = ([7; _], Protection::Checksum, vec![remote]);
+    let engine =
+        Engine::new(Settings::default(), Kind::Epoll, vec![Placement { node: None, cpus: vec![0] }]).unwrap();
+    let connection = engine.connection(Ends {
+        role: Role::Sender,
+        comm: 1,
+        handle: Handle { token, protection, addresses, host: "a".into(), latency_us: 0, further: Vec::new() },
+        secret: Secret::new(&token, &[]),
+        rails: vec![Rail { chosen: interface, routes }],
+        label: String::new(),
+        traffic_class: None,
+    });
+    engine.timers.fire(clock::now() + Duration::from_secs(1));
+    engine.run_callers_flows(true);
+    let (mut flow, _) = peer.accept().unwrap();
+    flow.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+
+    assert_eq!(connection.inspect(|_| -> u8 { panic!("on purpose") }), None);
+    assert!(connection.completions.has_failed());
+    assert_eq!(connection.inspect(Endpoint::posted), None, "the endpoint is never used again");
+    engine.run_callers_flows(true);
+    assert_eq!(io::copy(&mut flow, &mut io::sink()).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    assert!(connection.close() && !connection.holds_buffers());
+}

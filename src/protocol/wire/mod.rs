@@ -1,0 +1,26 @@
+//! The bytes on the wire, which `docs/wire.md` lays out.
+
+pub mod frame;
+pub mod handle;
+pub mod handshake;
+pub mod record;
+
+/// Both ends of a comm must speak this version.
+pub const VERSION: u8 = 2;
+/// Begins a handle, a hello and a welcome.
+pub const MAGIC: [u8; 4] = *b"BRAD";
+
+/// Writes a field of a fixed layout.
+fn put(bytes: &mut [u8], at: usize, field: &[u8]) {
+    bytes[at..at + field.len()].copy_from_slice(field);
+}
+
+fn get<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[at + index])
+}
+
+/// The low half of XXH3, as RocksDB takes it. It is over twice as fast as CRC32C on processors without
+/// wide carry-less multiplication.
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    (twox_hash::XxHash3_64::oneshot(bytes) as u32).to_le_bytes()
+}
