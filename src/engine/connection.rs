@@ -91,8 +91,8 @@ impl State {
     fn detach(&mut self, slot: usize, flush: bool, effects: &mut Effects) {
         let Some(flow) = self.flows[slot].take() else { return };
         let errno = flow.path_error.swap(0, Relaxed);
-        if errno != 0 && flow.attempt.is_some() {
-            self.path_errors.push((flow.rail, flow.attempt.map(|attempt| attempt.route), errno));
+        if errno != 0 && flow.route.is_some() {
+            self.path_errors.push((flow.rail, flow.route, errno));
         }
         flow.close(flush);
         flow.schedule();

@@ -33,19 +33,12 @@ static WAS_REFUSED: AtomicBool = AtomicBool::new(false);
 static WAS_COPIED: AtomicBool = AtomicBool::new(false);
 const _: () = assert!(MAX_PARTS <= MAX_SLICES);
 
-/// The route that a flow was dialled on.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Attempt {
-    pub route: usize,
-    /// It leads to another listener than the comm has been using, whose refusals say nothing of the peer.
-    pub is_elsewhere: bool,
-}
-
 pub(super) struct Flow {
     pub connection: Arc<Connection>,
     pub id: FlowId,
     pub rail: usize,
-    pub attempt: Option<Attempt>,
+    /// The route that it was dialled on.
+    pub route: Option<usize>,
     /// Any thread may ask the kernel about it, or set an option.
     pub socket: Socket,
     pub state: TaskState,
@@ -74,6 +67,7 @@ struct Io {
     zero_copy: ZeroCopySends,
     /// The comm counts it among the flows whose pages the kernel may hold.
     has_pages: bool,
+    is_draining: bool,
 }
 
 impl Flow {
@@ -81,7 +75,7 @@ impl Flow {
         connection: Arc<Connection>,
         id: FlowId,
         rail: usize,
-        attempt: Option<Attempt>,
+        route: Option<usize>,
         socket: Socket,
         stream: Stream<Buffer>,
     ) -> Arc<Self> {
@@ -97,9 +91,10 @@ impl Flow {
             reports_drain: false,
             zero_copy: ZeroCopySends::default(),
             has_pages: false,
+            is_draining: false,
         });
         let (state, is_closed, flushes, path_error) = Default::default();
-        Arc::new(Self { connection, id, rail, attempt, socket, state, is_closed, flushes, path_error, io })
+        Arc::new(Self { connection, id, rail, route, socket, state, is_closed, flushes, path_error, io })
     }
 
     /// The next thread to run it closes the socket.
@@ -145,11 +140,17 @@ impl Flow {
         let mut comm = Locker::new(&self.connection, Some(self.id), scratch.serves_callers);
         if events & HUNG_UP != 0 && !std::mem::replace(&mut io.has_hung_up, true) {
             comm.with(|endpoint, _| endpoint.handle_reset(self.id));
+            comm.run_copies(&mut scratch.codec);
         }
         let mut read = 0;
         while read < READ_PER_TURN && io.take_wake_up(&mut comm).can_read() {
-            read += self.read(io, &mut comm, scratch);
+            let count = self.read(io, &mut comm, scratch);
             comm.run_copies(&mut scratch.codec);
+            // A parked flow that owes an answer stays ready until that is written.
+            if count == 0 {
+                break;
+            }
+            read += count;
         }
         // Acknowledgements are also when the kernel is likely to have sent more.
         io.has_frames |= read > 0 && io.stream.writer.awaits_drain;
@@ -159,6 +160,7 @@ impl Flow {
         }
         let has_more = io.take_wake_up(&mut comm).can_read() || io.can_write();
         self.watch(io, has_more, &mut comm);
+        comm.run_copies(&mut scratch.codec);
         has_more
     }
 
@@ -262,14 +264,11 @@ impl Flow {
         if let Some(errno) = errno.filter(|&errno| socket::is_about_the_path(errno)) {
             self.path_error.store(errno, Relaxed);
         }
-        let is_elsewhere = self.attempt.is_some_and(|attempt| attempt.is_elsewhere);
         let was_last = comm.with(|endpoint, now| {
             let was_last = endpoint.flows().map(|flow| flow.id).eq([self.id]);
             match errno {
                 Some(libc::EFAULT) => endpoint.handle_bad_buffer(now),
-                Some(libc::ECONNREFUSED) if !(is_elsewhere && endpoint.has_connected()) => {
-                    endpoint.handle_loss(self.id, Loss::Refused, now)
-                }
+                Some(libc::ECONNREFUSED) => endpoint.handle_loss(self.id, Loss::Refused, now),
                 _ => endpoint.handle_loss(self.id, Loss::Broken, now),
             }
             was_last && endpoint.failure().is_none()
@@ -327,9 +326,11 @@ impl Flow {
             self.socket.discard_on_close();
         }
         if io.has_pages && !self.reap(io) {
-            self.socket.disconnect();
             self.connection.engine.draining.push(self.clone());
-            self.connection.engine.timers.wake();
+            if !std::mem::replace(&mut io.is_draining, true) {
+                self.socket.disconnect();
+                self.connection.engine.timers.wake();
+            }
         } else if std::mem::take(&mut io.has_pages) {
             self.connection.handle_pages_released(self.id);
         }

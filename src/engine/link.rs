@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::connection::Connection;
-use super::flow::{Attempt, Flow};
+use super::flow::Flow;
 use crate::connect::candidates::Candidates;
 use crate::connect::diagnosis::{Diagnosis, Health};
 use crate::connect::{dial, tcp_info};
@@ -120,8 +120,8 @@ impl Connection {
             Some(Symptom::Unreachable(_)) => {
                 for flow in &inspected {
                     if let Some(errno) = flow.socket.take_path_error() {
-                        let attempt = flow.attempt.filter(|_| paths.dialling.contains(&flow.id));
-                        paths.rails[flow.rail].handle_error(attempt.map(|attempt| attempt.route), errno);
+                        let route = flow.route.filter(|_| paths.dialling.contains(&flow.id));
+                        paths.rails[flow.rail].handle_error(route, errno);
                     }
                 }
             }
@@ -146,7 +146,7 @@ impl Connection {
             let opened: Vec<_> = paths.dialling.extract_if(.., is_open).collect();
             paths.dialling.retain(|&id| state.endpoint.has_flow(id));
             let flows = opened.into_iter().filter_map(|id| state.flow(id));
-            flows.filter_map(|flow| Some((flow.rail, flow.attempt?.route))).collect::<Vec<_>>()
+            flows.filter_map(|flow| Some((flow.rail, flow.route?))).collect::<Vec<_>>()
         });
         for (rail, route) in opened.into_iter().flatten() {
             if paths.rails[rail].handle_opened(route) {
@@ -170,7 +170,9 @@ impl Connection {
         let (link, candidates) = (&self.link, &mut paths.rails[rail]);
         // A peer that is only stopped must not be sought on another network.
         let route = if is_ping { candidates.best } else { candidates.choose(!reaches_peer, clock::now()) };
-        let attempt = Attempt { route, is_elsewhere: candidates.is_elsewhere(route) };
+        if candidates.is_elsewhere(route) {
+            self.locked(|state| state.endpoint.handle_elsewhere(id));
+        }
         let hello = Hello {
             handle: link.handle.clone(),
             role: link.role,
@@ -189,7 +191,7 @@ impl Connection {
             Ok((socket, (hello, greeting))) => {
                 let stream = Stream::dialled(id, &hello, greeting, &self.engine.pool);
                 paths.dialling.push(id);
-                self.attach(&Flow::new(self.clone(), id, rail, Some(attempt), socket, stream));
+                self.attach(&Flow::new(self.clone(), id, rail, Some(route), socket, stream));
             }
             Err(error) => {
                 let loss = dial::loss(&error);

@@ -182,6 +182,7 @@ impl Engine {
         if !self.callers.queue.is_empty() {
             self.with_scratch(|scratch| self.callers.run_queued(scratch));
         }
+        self.callers.wake();
         !self.callers.queue.is_empty()
     }
 

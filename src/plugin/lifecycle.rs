@@ -1,8 +1,7 @@
 //! Starts the plugin with its first communicator, and stops it with its last.
 
 use std::panic::catch_unwind;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::advice;
 use super::context::{Context, FINALIZE_PATIENCE};
@@ -31,6 +30,8 @@ struct Plugin {
 }
 
 static PLUGIN: PerProcess<Mutex<Plugin>> = PerProcess::new();
+/// For the exit handlers, which must not wait for an `init` that holds [`PLUGIN`].
+static RUNTIME: PerProcess<Mutex<Weak<Runtime>>> = PerProcess::new();
 
 /// Makes the context of a communicator or, with no `communicator`, the legacy one. `None` when
 /// Braid is off or has no interface: NCCL 2.28 and 2.29 can crash if `init` fails, so it succeeds
@@ -87,6 +88,7 @@ pub(crate) fn finalize(context: &Context) -> Result<()> {
         log::silence();
         // Otherwise the supervisor stays, and goes on delivering.
         if let Some((_, supervisor)) = plugin.running.take_if(|(runtime, _)| runtime.is_settled(|_| true)) {
+            *lock(RUNTIME.get()) = Weak::new();
             supervisor.stop();
         }
     }
@@ -109,12 +111,8 @@ pub(crate) fn at_exit() {
     runtime_at_exit().inspect(|runtime| runtime.exit.flush(&runtime.engine));
 }
 
-/// Every handler asks, and there is one for each comm, so none waits for the lock after the first.
 fn runtime_at_exit() -> Option<Arc<Runtime>> {
-    static IS_STUCK: AtomicBool = AtomicBool::new(false);
-    let plugin = lock_or_give_up(PLUGIN.existing().filter(|_| !IS_STUCK.load(Relaxed))?);
-    IS_STUCK.store(plugin.is_none(), Relaxed);
-    Some(plugin?.running.as_ref()?.0.clone())
+    lock_or_give_up(RUNTIME.existing()?)?.upgrade()
 }
 
 impl Plugin {
@@ -164,6 +162,8 @@ fn launch(settings: Settings, all: Vec<Interface>) -> std::io::Result<(Arc<Runti
         Kind::Epoll
     });
     let placements = cpus::placements(&settings, &devices().numa_nodes());
+    let (runtime, supervisor) = Runtime::start(Engine::new(settings, driver, placements)?, all)?;
+    *lock(RUNTIME.get()) = Arc::downgrade(&runtime);
     watch_exit();
-    Runtime::start(Engine::new(settings, driver, placements)?, all)
+    Ok((runtime, supervisor))
 }

@@ -56,6 +56,8 @@ pub(super) struct Flow {
     pub first_checked: Option<Time>,
     /// It was dialled to hear whether the other end runs, and not because the sender wanted it.
     pub is_ping: bool,
+    /// It leads to another listener than the comm's best, which may be a stranger's.
+    pub is_elsewhere: bool,
     /// The receive queue that the flow lands on at the peer, if the peer said.
     pub queue: Option<u32>,
     /// The largest packet that it sends, if that is less than the interface's.
@@ -111,6 +113,7 @@ impl Flows {
             silent: false,
             first_checked: None,
             is_ping: false,
+            is_elsewhere: false,
             queue: None,
             packet_limit: None,
             tcp_acked: 0,

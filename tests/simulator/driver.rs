@@ -58,7 +58,6 @@ pub trait Sockets<R> {
 enum Step {
     Read(ReadPlan),
     Write,
-    /// The answer to a write may come before the writer has reported it.
     Report(Written),
 }
 

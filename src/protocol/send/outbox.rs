@@ -181,14 +181,11 @@ impl Outbox {
     /// Notes that the writer's next frame is with the kernel, as `size` bytes.
     pub(super) fn handle_written<R: Region>(&mut self, size: u64, queue: &mut Queue<R>) {
         self.reported += 1;
-        // Its acknowledgement may have been read first.
-        if let Some(entry) = self.entries.get_mut(self.written).filter(|entry| entry.number == self.reported)
-        {
-            self.backlog = self.backlog - entry.size + size;
-            self.unwritten = self.unwritten - entry.size + size;
-            entry.size = size;
-            self.advance(self.written + 1, 0, queue);
-        }
+        let entry = &mut self.entries[self.written];
+        self.backlog = self.backlog - entry.size + size;
+        self.unwritten = self.unwritten - entry.size + size;
+        entry.size = size;
+        self.advance(self.written + 1, 0, queue);
     }
 
     /// Notes that the kernel has sent all but the last `unsent` bytes of the frames that are written.
@@ -234,7 +231,7 @@ impl Outbox {
         queue: &mut Queue<R>,
         now: Time,
     ) -> Result<Option<Delivery>, &'static str> {
-        if frames > self.frames - (self.entries.len() - self.taken) as u64 {
+        if frames > self.reported {
             return Err("an acknowledgement of frames that were not sent");
         }
         let (before, since) = (self.acked, self.waits().next().unwrap_or(now));

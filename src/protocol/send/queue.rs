@@ -143,7 +143,7 @@ impl<R: Region> Queue<R> {
     /// After an abort, whether a flow with a chunk of this message, or its kernel, may read the buffer.
     pub fn needs_buffer(&self, number: u64) -> bool {
         let Some(message) = self.messages.get(number.wrapping_sub(self.base) as usize) else { return false };
-        number >= self.done && (number >= self.limit || message.zero_copied)
+        number >= self.done && (number >= self.limit || message.zero_copied || message.pins > 0)
     }
 
     pub fn promise_delivery(&mut self) {

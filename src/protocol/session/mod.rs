@@ -283,9 +283,16 @@ impl<R: Region> Endpoint<R> {
         true
     }
 
+    /// Notes that a flow is dialled to a listener whose refusals may say nothing of the peer.
+    pub fn handle_elsewhere(&mut self, id: FlowId) {
+        self.flows.get_mut(id).into_iter().for_each(|flow| flow.is_elsewhere = true);
+    }
+
     /// Notes that a flow could not be dialled, or that reading from it has ended.
     pub fn handle_loss(&mut self, id: FlowId, loss: Loss, now: Time) {
         let Some(flow) = self.flows.close(id, false) else { return };
+        let is_stray = loss == Loss::Refused && flow.is_elsewhere && self.has_connected;
+        let loss = if is_stray { Loss::Broken } else { loss };
         // A peer that is gone would have reset the others, so refusals beside them are a firewall's.
         let was_last = self.flows.find(Flow::is_open).is_none();
         let failure = self.dialer.handle_loss(&flow, loss, was_last, now);
