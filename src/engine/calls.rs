@@ -45,7 +45,7 @@ impl Connection {
                 // A caller whose sends are all done at once never polls, and would not hear the receiver.
                 self.engine.serve_callers(
                     scratch,
-                    now >= self.engine.polled_at.get() + LONGEST_WITHOUT_EPOLL,
+                    self.sends() && now >= self.engine.polled_at.get() + LONGEST_WITHOUT_EPOLL,
                     now,
                 );
             }

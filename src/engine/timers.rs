@@ -60,7 +60,10 @@ impl Timers {
             std::mem::replace(&mut wheel.timers, later)
         };
         for (asked, connection) in due.into_values() {
-            connection.upgrade().iter().for_each(|connection| _ = connection.guarded(|| connection.handle_timer(asked)));
+            connection
+                .upgrade()
+                .iter()
+                .for_each(|connection| _ = connection.guarded(|| connection.handle_timer(asked)));
         }
     }
 

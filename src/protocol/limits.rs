@@ -14,6 +14,8 @@ pub const MAX_CHUNK: usize = 256 << 10;
 pub const CHUNK_ALIGNMENT: u32 = 4096;
 /// Copying this many bytes costs more than a system call. Fewer measure latency, not rate.
 pub const BULK: usize = 16 << 10;
+/// Copying a message of up to this size for replay costs less than an acknowledgement of it.
+pub(super) const EAGER_MAX: usize = 64 << 10;
 /// From this round trip on, a stray loss costs CUBIC seconds.
 pub const LONG_PATH: Duration = Duration::from_millis(10);
 

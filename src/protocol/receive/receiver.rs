@@ -17,7 +17,7 @@ use crate::protocol::failure::Failure;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::flow_id::FlowId;
 use crate::protocol::host::{Region, Time};
-use crate::protocol::limits::{BULK, BYTE_WINDOW, MAX_REQUESTS, MESSAGE_WINDOW};
+use crate::protocol::limits::{BULK, BYTE_WINDOW, EAGER_MAX, MAX_REQUESTS, MESSAGE_WINDOW};
 use crate::protocol::pool::Block;
 use crate::protocol::send::budget::FlowBudget;
 use crate::protocol::tally::{Tally, Wait};
@@ -315,10 +315,12 @@ impl<R: Region> Receiver<R> {
         if self.stopped {
             return;
         }
+        let first = self.received;
         while let Some(Slot { size: Some(size), is_whole: true, .. }) =
             self.slots.get((self.received - self.done) as usize)
         {
-            self.has_news |= *size as usize > BULK;
+            // One that was whole before its turn has had the answer that it asked for.
+            self.has_news |= *size as usize > if self.received > first { BULK } else { EAGER_MAX };
             self.received += 1;
         }
         while let Some(Slot { size: Some(size), .. }) =

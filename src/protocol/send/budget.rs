@@ -38,8 +38,8 @@ const LONGEST_SPELL: usize = 1 << 14;
 const PEAK_KEPT: f64 = 0.99;
 /// Few flows are enough if many carry less than this much more.
 const LEAST_GAIN: f64 = 1.1;
-/// A probe with few flows ends early once many are ahead by this much, which no noise explains.
-const CLEAR_GAIN: f64 = 1.5;
+/// Threads that spend this share of their time writing, and as much reading, may well be the limit.
+const WRITING_SHARE: f64 = 0.25;
 
 /// Shared by the comms that a process has on one interface.
 #[derive(Debug, Default)]
@@ -69,6 +69,8 @@ pub(super) struct Share {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Report {
     pub delivered: u64,
+    /// The time that its writes took, for each thread.
+    pub writing: Duration,
     /// Its flows that are at work, and the bytes that they hold.
     pub working: usize,
     pub backlog: u64,
@@ -85,6 +87,8 @@ struct Epoch {
     bytes: f64,
     seconds: f64,
     flow_seconds: f64,
+    /// What each thread spent in writes.
+    writing_seconds: f64,
 }
 
 /// The last epochs with few flows, or with many.
@@ -181,9 +185,12 @@ impl History {
         self.count += 1;
     }
 
+    fn sum(&self, field: fn(&Epoch) -> f64) -> f64 {
+        self.epochs.iter().map(field).sum()
+    }
+
     fn bytes_per(&self, time: fn(&Epoch) -> f64) -> f64 {
-        let sum = |field: fn(&Epoch) -> f64| self.epochs.iter().map(field).sum::<f64>();
-        sum(|it| it.bytes) / sum(time).max(f64::MIN_POSITIVE)
+        self.sum(|it| it.bytes) / self.sum(time).max(f64::MIN_POSITIVE)
     }
 
     fn rate(&self) -> f64 {
@@ -212,6 +219,7 @@ impl Interface {
         }
         self.epoch.bytes += report.delivered as f64;
         self.epoch.seconds += seconds;
+        self.epoch.writing_seconds += report.writing.as_secs_f64();
         self.epoch.flow_seconds += seconds * self.working_flows as f64;
         let shortest = (EPOCH_ROUND_TRIPS * report.round_trip).max(EPOCH_TIME);
         if self.epoch.bytes >= EPOCH_BYTES
@@ -231,15 +239,17 @@ impl Interface {
             (PEAK_KEPT * self.flow_rate).max(if had_many { &self.many } else { &self.few }.flow_rate());
         self.age += 1;
         self.carried += epoch.bytes;
-        let is_clear = many >= CLEAR_GAIN * few;
+        // Noise falls as a probe goes on, and one that is clearly losing ends early.
+        let is_clear = many >= few * (LEAST_GAIN + 1.0 / self.age as f64);
+        let is_first_due = self.carried >= SHORTEST_SPELL as f64 * EPOCH_BYTES
+            || self.many.sum(|it| it.writing_seconds) >= WRITING_SHARE * self.many.sum(|it| it.seconds);
         if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
             let needs_few = many < LEAST_GAIN * few;
             let is_unchanged = std::mem::replace(&mut self.needs_few, needs_few) == needs_few;
-            self.spell =
-                if is_unchanged { SPELL_GROWTH * self.spell.max(SHORTEST_SPELL) } else { SHORTEST_SPELL };
+            self.spell = if is_unchanged { SPELL_GROWTH * self.spell } else { 0 }.max(SHORTEST_SPELL);
         } else if !self.is_probing
             && self.age >= self.spell.max(2 * EPOCHS)
-            && self.carried >= SHORTEST_SPELL as f64 * EPOCH_BYTES
+            && (self.spell > 0 || is_first_due)
         {
             *if had_many { &mut self.few } else { &mut self.many } = History::default();
         } else {

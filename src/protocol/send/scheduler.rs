@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::queue::Queue;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::host::{Region, Time};
-use crate::protocol::limits::{BULK, MAX_CHUNK, MESSAGE_WINDOW};
+use crate::protocol::limits::{BULK, EAGER_MAX, MAX_CHUNK, MESSAGE_WINDOW};
 use crate::protocol::tally::Tally;
 use crate::protocol::wire::frame::Frame;
 
@@ -69,7 +69,7 @@ impl Scheduler {
             let unasked = flow.outbox.unasked() + u64::from(chunk.len);
             let wants_ack = is_resend
                 || self.unasked_chunks >= MESSAGE_WINDOW / 3
-                || match chunk.total as usize > BULK {
+                || match chunk.total as usize > self.largest_eager() {
                     true if self.is_lone => {
                         chunk.is_last() || unasked >= bytes_in(CHUNK_TIME, flow.outbox.typical_rate).into()
                     }
@@ -86,6 +86,11 @@ impl Scheduler {
             flows.get_mut(id).into_iter().for_each(|flow| flow.outbox.used_at = now);
             flows.send(id, Frame::Data { chunk, wire_len: chunk.len, wants_ack }, now);
         }
+    }
+
+    /// The largest message that asks for no acknowledgement of its own. Flows are balanced by those.
+    pub fn largest_eager(&self) -> usize {
+        if self.is_lone { EAGER_MAX } else { BULK }
     }
 
     /// A lone flow has nothing to balance, so it takes larger chunks.

@@ -27,6 +27,8 @@ const SHORT_PATH: Duration = Duration::from_micros(100);
 const COPY_RATE: f64 = 4e9;
 /// A queue may stand for long, but so may a detour.
 const MIN_ROUND_TRIP_LASTS: Duration = Duration::from_secs(30);
+/// Well below the silence after which a spare flow is tried.
+const LONE_REVIEW: Duration = Duration::from_millis(10);
 /// A comm tells the interface what it has delivered at most this often.
 const REPORT_EVERY: Duration = Duration::from_micros(200);
 /// An interface that carries this share of what it can has no room for resends.
@@ -52,8 +54,9 @@ pub(in crate::protocol) struct Sender<R> {
     spare: Spare,
     budget: Arc<FlowBudget>,
     share: Share,
-    /// Bytes delivered since the last report, and when the next is due.
+    /// Bytes delivered and time spent writing since the last report, and when the next is due.
     unreported: u64,
+    writing: Duration,
     report_at: Time,
     rails: usize,
     max_flows: usize,
@@ -97,6 +100,7 @@ impl<R: Region> Sender<R> {
             budget,
             share: Share::default(),
             unreported: 0,
+            writing: Duration::ZERO,
             report_at: Time::ZERO,
             rails,
             max_flows,
@@ -156,12 +160,18 @@ impl<R: Region> Sender<R> {
         });
         let is_busy = self.queue.has_undelivered() && self.queue.bytes_under_way() > BULK as u64;
         let is_working = |flow: &&Flow| flow.outbox.is_active() || flow.outbox.backlog() > BULK as u64;
-        let shares_before = self.share.flows;
+        let allowed_before = self.share.flows.min(self.max_flows);
         self.report(if is_busy { flows.iter().filter(is_working).count() } else { 0 }, flows, now);
-        if self.share.flows != shares_before {
+        if self.share.flows.min(self.max_flows) != allowed_before {
             return Some(now);
         }
-        self.queue.has_undelivered().then(|| self.loss.next_review(self.moved_at.max(self.news_at), now))
+        self.queue.has_undelivered().then(|| self.next_review(now))
+    }
+
+    /// Each review wakes a thread, and a lone flow has no sibling that could show it late.
+    fn next_review(&self, now: Time) -> Time {
+        let soonest = if self.scheduler.is_lone { now + LONE_REVIEW } else { now };
+        self.loss.next_review(self.moved_at.max(self.news_at), now).max(soonest)
     }
 
     fn report(&mut self, working: usize, flows: &Flows, now: Time) {
@@ -170,6 +180,7 @@ impl<R: Region> Sender<R> {
             let backlog = if working > 0 { flows.iter().map(|flow| flow.outbox.backlog()).sum() } else { 0 };
             let report = Report {
                 delivered,
+                writing: std::mem::take(&mut self.writing) / self.thread_flows as u32,
                 backlog,
                 working,
                 round_trip,
@@ -193,7 +204,7 @@ impl<R: Region> Sender<R> {
         self.queue.next_to_keep().is_some_and(|size| {
             let is_far =
                 || self.min_round_trip > SHORT_PATH.max(Duration::from_secs_f64(size as f64 / COPY_RATE));
-            size <= BULK
+            size <= self.scheduler.largest_eager()
                 || self.is_receiver_late
                 || (is_far() && self.queue.peek().is_none() && {
                     flows.iter().all(|flow| flow.outbox.unwritten() == 0)
@@ -225,7 +236,10 @@ impl<R: Region> Sender<R> {
         flow.outbox.handle_written(size as u64, &mut self.queue);
     }
 
-    pub fn handle_unsent(&mut self, flow: &mut Flow, unsent: usize) {
+    pub fn handle_unsent(&mut self, flow: &mut Flow, unsent: usize, took: Duration) {
+        if self.share.working > 0 {
+            self.writing += took;
+        }
         flow.outbox.handle_unsent(unsent as u64, &mut self.queue);
     }
 
@@ -366,7 +380,8 @@ impl<R: Region> Sender<R> {
         if flows.iter().count() > self.rails {
             findings.review_by(now + UNUSED_AFTER);
         }
-        findings.next_review
+        let is_moving = self.scheduler.is_lone && now < self.moved_at + self.loss.probe_timeout();
+        findings.next_review.filter(|_| !is_moving).or(is_moving.then(|| self.next_review(now)))
     }
 
     fn read_tcp_info(&mut self, flows: &mut Flows, host: &Host, now: Time) {

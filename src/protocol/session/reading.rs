@@ -35,7 +35,9 @@ impl<R: Region> Endpoint<R> {
                 self.opened(id, rail, Some(handshake), now);
             }
             (Some(Welcome::WrongKey), _) if !self.has_connected => self.fail(Failure::WrongKey, now),
-            (Some(Welcome::UnknownComm), Some(flow)) if !reaches_peer && !flow.is_elsewhere => self.fail(Failure::PeerClosed, now),
+            (Some(Welcome::UnknownComm), Some(flow)) if !reaches_peer && !flow.is_elsewhere => {
+                self.fail(Failure::PeerClosed, now)
+            }
             _ => self.handle_loss(id, Loss::Refused, now),
         }
     }

@@ -69,6 +69,7 @@ impl<R: Region> Endpoint<R> {
         count: usize,
         unsent: usize,
         is_full: bool,
+        began: Time,
         now: Time,
     ) {
         if let Some(flow) = self.flows.get_mut(id) {
@@ -77,7 +78,7 @@ impl<R: Region> Endpoint<R> {
                 flow.stage = Stage::Greeting;
             }
             if let Side::Sender(sender) = &mut self.side {
-                sender.handle_unsent(flow, unsent);
+                sender.handle_unsent(flow, unsent, now.saturating_sub(began));
                 if count > 0 && flow.outbox.chunks_are_waiting() {
                     sender.compressor.handle_write(is_full || unsent > 0);
                 }

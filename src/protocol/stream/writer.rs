@@ -9,7 +9,7 @@ use braid_codec::Codec;
 
 use super::SharedEndpoint;
 use crate::protocol::flow_id::FlowId;
-use crate::protocol::host::Region;
+use crate::protocol::host::{Region, Time};
 use crate::protocol::limits::MAX_CHUNK;
 use crate::protocol::pool::{Block, Pool};
 use crate::protocol::send::queue::Source;
@@ -65,6 +65,7 @@ pub struct Writer<R> {
     frames: VecDeque<Outgoing<R>>,
     /// The bytes of the first frame that are written.
     written: usize,
+    planned_at: Time,
     /// A send is waiting for the kernel to send all that it holds, so the driver should say when it has.
     pub awaits_drain: bool,
     pool: Arc<Pool>,
@@ -73,7 +74,16 @@ pub struct Writer<R> {
 impl<R: Region> Writer<R> {
     pub(super) fn new(id: FlowId, handshake: &[u8], records: Option<Records>, pool: &Arc<Pool>) -> Self {
         let (handshake, frames) = (handshake.into(), VecDeque::new());
-        Self { id, handshake, records, frames, written: 0, awaits_drain: false, pool: pool.clone() }
+        Self {
+            id,
+            handshake,
+            records,
+            frames,
+            written: 0,
+            planned_at: Time::ZERO,
+            awaits_drain: false,
+            pool: pool.clone(),
+        }
     }
 
     pub(super) fn open(&mut self, records: Records) {
@@ -88,7 +98,8 @@ impl<R: Region> Writer<R> {
     /// Prepares a write of [`parts`](Self::parts), which may be none. If this returns `true`,
     /// [`finish`](Self::finish) must follow.
     pub fn plan(&mut self, comm: &mut impl SharedEndpoint<R>, codec: &mut Codec) -> bool {
-        let is_open = comm.with(|endpoint, _| {
+        let is_open = comm.with(|endpoint, now| {
+            self.planned_at = now;
             if !endpoint.has_flow(self.id) {
                 return false;
             }
@@ -158,7 +169,7 @@ impl<R: Region> Writer<R> {
                 endpoint.handle_written(self.id, size);
             }
             let unsent = written.unsent.saturating_sub(self.written);
-            endpoint.handle_write(self.id, written.count, unsent, written.is_full, now);
+            endpoint.handle_write(self.id, written.count, unsent, written.is_full, self.planned_at, now);
             self.awaits_drain = endpoint.awaits_drain(self.id);
         });
         self.frames.drain(..finished);
