@@ -1,4 +1,4 @@
-//! What a process's comms on one interface decide together: how many flows each may use, and dial.
+//! What a process's comms on one interface decide together: how many flows each may use, dial and resend on.
 //!
 //! Too few flows can cost most of a link, and too many only a little, so an interface starts with many. As
 //! BBR sizes a window from two measurements, it then divides what it carries on many flows by what one flow
@@ -17,6 +17,12 @@ use crate::sync::lock;
 
 /// Dials that a comm could do without are limited to this many a second, and twice as many at once.
 const DIALS_PER_SECOND: u32 = 64;
+/// Each byte of a resend is paid for by this many that were delivered...
+const DELIVERED_PER_RESENT: u64 = 8;
+/// ...and this many can be saved up: NCCL's window on a channel.
+const RESEND_BURST: u64 = 4 << 20;
+/// Longer than a crowded comm goes between one new flow and the next.
+const CROWDED_FOR: Duration = Duration::from_secs(2);
 /// Many flows are at least this many, which fills a link under the caps of the large clouds...
 const MANY_FLOWS: f64 = 16.0;
 /// ...and this many for each that is needed. The rest find out whether more would pay, and fill the paths
@@ -124,6 +130,8 @@ struct Interface {
     next_spare: Backoff,
     dials: TokenBucket<{ 2 * DIALS_PER_SECOND as u64 }>,
     dials_earned: u64,
+    crowded_until: Time,
+    resends: TokenBucket<RESEND_BURST>,
 }
 
 impl FlowBudget {
@@ -131,6 +139,7 @@ impl FlowBudget {
     pub(super) fn update(&self, share: &mut Share, report: Report, now: Time) {
         let interface = &mut *lock(&self.interface);
         interface.measure(&report, now);
+        interface.resends.fill(report.delivered / DELIVERED_PER_RESENT);
         if report.delivered > 0 {
             interface.allot(share, &report);
         }
@@ -168,6 +177,17 @@ impl FlowBudget {
             *not_before = now + gap;
         }
         is_due
+    }
+
+    /// Notes that a new flow met a standing queue.
+    pub(super) fn handle_queue(&self, now: Time) {
+        lock(&self.interface).crowded_until = now + CROWDED_FOR;
+    }
+
+    /// A silent flow's chunks are resent at any cost, unless it may only have been crowded out.
+    pub(super) fn may_resend(&self, bytes: u64, is_silent: bool, now: Time) -> bool {
+        let mut interface = lock(&self.interface);
+        (is_silent && now >= interface.crowded_until) || interface.resends.take(bytes)
     }
 
     pub(super) fn may_dial(&self, now: Time) -> bool {

@@ -4,19 +4,20 @@
 //! is at fault only if TCP still has its bytes in flight, and another flow has delivered on time
 //! something that was sent later. If it has gone silent, that delivery need not be on time.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::budget::FlowBudget;
 use super::outbox::{Delivery, Standing};
 use super::path_mtu::HANDSHAKE_BYTES;
 use super::queue::Queue;
-use crate::protocol::backoff::TokenBucket;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::host::{Host, Region, Time};
 use crate::protocol::limits::BULK;
 use crate::protocol::wire::frame::Frame;
 
 /// A frame is late after this many times its expected duration. A needless resend doubles the
-/// margin, as does a new flow that meets a queue. One that does not halves it.
+/// margin, and a useful one narrows it again.
 const MARGIN: std::ops::RangeInclusive<f64> = 1.5..=6.0;
 /// Added for the jitter of two polling threads, as in QUIC's timers.
 const GRANULARITY: Duration = Duration::from_millis(1);
@@ -26,10 +27,6 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const DEAD_AFTER: Duration = Duration::from_secs(1);
 /// A late flow is looked at again after this part of its wait.
 const REVIEWS_PER_WAIT: u32 = 8;
-/// Each byte of a resend is paid for by this many that were delivered...
-const DELIVERED_PER_RESENT: u64 = 8;
-/// ...and this many can be saved up: NCCL's window on a channel.
-const RESEND_BURST: u64 = 4 << 20;
 /// The kernel reports times in ticks of up to this length.
 const KERNEL_TICK: Duration = Duration::from_millis(10);
 
@@ -43,7 +40,7 @@ pub(super) struct LossDetector {
     on_time: Time,
     delivered: Time,
     bulk_delivered: Time,
-    resends: TokenBucket<RESEND_BURST>,
+    budget: Arc<FlowBudget>,
 }
 
 /// What a review found.
@@ -64,8 +61,8 @@ impl Findings {
     }
 }
 
-impl Default for LossDetector {
-    fn default() -> Self {
+impl LossDetector {
+    pub fn new(budget: Arc<FlowBudget>) -> Self {
         Self {
             round_trip: Duration::ZERO,
             expected_rate: 0.0,
@@ -73,12 +70,10 @@ impl Default for LossDetector {
             on_time: Time::ZERO,
             delivered: Time::ZERO,
             bulk_delivered: Time::ZERO,
-            resends: TokenBucket::default(),
+            budget,
         }
     }
-}
 
-impl LossDetector {
     pub fn patience(&self) -> Duration {
         PATIENCE + 4 * self.round_trip
     }
@@ -124,7 +119,6 @@ impl LossDetector {
             }
             Standing::Benched { .. } => {}
             _ => {
-                self.resends.fill(delivery.bytes / DELIVERED_PER_RESENT);
                 self.delivered = self.delivered.max(delivery.sent_at);
                 if is_bulk {
                     self.bulk_delivered = self.bulk_delivered.max(delivery.sent_at);
@@ -136,9 +130,9 @@ impl LossDetector {
         }
     }
 
-    /// Where new flows meet the same queue as the old ones, a replacement gains nothing.
-    pub fn handle_new_flow(&mut self, met_queue: bool) {
-        self.margin = (self.margin * if met_queue { 2.0 } else { 0.5 }).clamp(*MARGIN.start(), *MARGIN.end());
+    /// Notes that a benched flow did not catch up, so the resend was useful.
+    pub fn handle_replaced(&mut self) {
+        self.margin = (self.margin / 2.0).max(*MARGIN.start());
     }
 
     /// Probes and benches flows. With no `room` on the interface, a resend would only add to a queue.
@@ -212,10 +206,12 @@ impl LossDetector {
         let filler = if flow.outbox.backlog() > HANDSHAKE_BYTES { BULK as u32 } else { 0 };
         let is_outlived =
             flow.silent && if filler > 0 { self.bulk_delivered } else { self.delivered } > asked;
-        if is_outlived || (is_overtaken && has_room && self.resends.take(flow.outbox.backlog())) {
+        if (is_outlived || (is_overtaken && has_room))
+            && self.budget.may_resend(flow.outbox.backlog(), is_outlived, now)
+        {
             flow.outbox.standing = Standing::Benched { by: now + allowance.div_f64(self.margin) };
             flow.outbox.supersede(queue);
-        } else {
+        } else if !is_outlived && (flow.silent || !is_overtaken) {
             findings.in_doubt = true;
             findings.filler = findings.filler.max(flow.silent.then_some(filler));
         }

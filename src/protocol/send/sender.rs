@@ -95,7 +95,7 @@ impl<R: Region> Sender<R> {
             compressor: Compressor::new(compression),
             data_lost_at: None,
             scheduler: Scheduler::default(),
-            loss: LossDetector::default(),
+            loss: LossDetector::new(budget.clone()),
             spare: Spare::default(),
             budget,
             share: Share::default(),
@@ -390,7 +390,9 @@ impl<R: Region> Sender<R> {
             host,
             Some(self.min_round_trip).filter(|it| !it.is_zero() && self.rails == 1),
         ) {
-            self.loss.handle_new_flow(met_queue);
+            if met_queue {
+                self.budget.handle_queue(now);
+            }
             if self.spare.is_wanted() {
                 self.budget.handle_spare(met_queue, self.loss.patience(), now);
             }
@@ -444,6 +446,7 @@ impl<R: Region> Sender<R> {
         {
             if !flow.outbox.is_on_probation() {
                 tally.replacements += 1;
+                self.loss.handle_replaced();
                 self.spare.handle_replaced();
             } else if host.tcp(id).is_some_and(|tcp| self.path_mtu.handle_stuck(flow, tcp, now)) {
                 self.data_lost_at = Some(now);

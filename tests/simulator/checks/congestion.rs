@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nccl_net_braid::protocol::Time;
 
-use crate::net::{Filter, Network, Verdict};
+use crate::net::{Change, Filter, Network, Verdict};
 use crate::random::{Random, for_each_seed};
 use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, Transport, clean, ms, us};
 use crate::workload::{KIB, MIB, Message, Workload};
@@ -14,9 +14,11 @@ const SEEDS: u64 = 12;
 const LASTS: Duration = Duration::from_secs(20);
 /// Shorter than the run, so that a false diagnosis would fail it.
 const TIMEOUT: Duration = Duration::from_secs(15);
+const COMMS: usize = 32;
+const MESSAGES: usize = 20;
 const LOOK_EVERY: Duration = ms(250);
 
-/// Many comms into a queue that holds a few packets.
+/// Many comms into a queue that holds a few packets, at a port that may turn slow.
 fn overload(seed: u64) -> Scenario {
     let mut random = Random(seed);
     let network = Network {
@@ -24,13 +26,15 @@ fn overload(seed: u64) -> Scenario {
         mtu: random.pick(&[1500, 8896]),
         round_trip: us(random.pick(&[50, 1000])),
         host_burst: 256 * KIB,
-        ..clean(random.pick(&[50e6, 200e6]))
+        ..clean(200e6)
     };
-    let (senders, comms) = random.pick(&[(1, 32), (4, 8), (16, 2)]);
-    let script = vec![Message::of(128 * KIB); 2000];
-    let workload =
-        (1..=senders).fold(Workload::new(senders + 1, 1), |it, rank| it.stream([rank, 0], comms, &script));
+    let senders = random.pick(&[1, 4, 16]);
+    let script = vec![Message::of(128 * KIB); MESSAGES];
+    let workload = (1..=senders)
+        .fold(Workload::new(senders + 1, 1), |it, rank| it.stream([rank, 0], COMMS / senders, &script));
+    let slower = Change::Port { host: 0, rate: random.pick(&[20e6, 50e6, 200e6]) };
     Scenario {
+        incidents: vec![(ms(1000), Incident::Switch(slower))],
         seed,
         timeout: Some(TIMEOUT),
         threads: random.pick(&[1, 11]),
@@ -44,7 +48,10 @@ fn congestion_alone_is_no_fault_and_no_collapse() {
         let mut world = World::new(overload(seed));
         for look in 1..=LASTS.div_duration_f64(LOOK_EVERY) as u32 {
             world = world.run(look * LOOK_EVERY);
-            for endpoint in (0..world.callers.len()).map(|end| world.endpoint(end)) {
+            for endpoint in (0..world.callers.len())
+                .filter(|&end| world.callers[end].unfinished() > 0)
+                .map(|end| world.endpoint(end))
+            {
                 let signs = (
                     endpoint.failure(),
                     endpoint.packet_limit(),
@@ -53,14 +60,16 @@ fn congestion_alone_is_no_fault_and_no_collapse() {
                 assert_eq!(signs, (None, None, None), "seed {seed} at {:?}", world.now());
             }
         }
-        let socket = World::new(Scenario { transport: Transport::Socket(1), ..overload(seed) }).run(LASTS);
-        let share = world.delivered() as f64 / socket.delivered() as f64;
-        assert!(
-            share > 0.75,
-            "{share} of Socket's bytes, {} senders, in {} dials",
-            world.ranks.len() - 1,
-            world.kernel.connections.len()
-        );
+        let socket = World::new(Scenario { transport: Transport::Socket(1), ..overload(seed) });
+        let [own, sockets] = [world, socket].map(|world| {
+            let world = world.run(5 * LASTS);
+            let mut times: Vec<_> =
+                world.callers.iter().skip(1).step_by(2).flat_map(|it| it.done_at.clone()).collect();
+            times.sort_unstable();
+            // The last few wait for TCP's longest timeouts, on an empty link.
+            times.get(COMMS * MESSAGES * 95 / 100).copied().unwrap_or(HOUR)
+        });
+        assert!(own < HOUR && sockets.div_duration_f64(own) > 0.85, "{own:?} against {sockets:?}");
     });
 }
 
