@@ -53,6 +53,7 @@ impl Trials {
     /// Adds to `results` as it goes, so that a failure keeps what was measured. Under a launcher,
     /// only the process of rank 0 gets any.
     pub fn run(&self, workload: &Workload, plugins: &[Choice], results: &mut Results) -> Result<()> {
+        let workload = &mut workload.clone();
         let (placement, networks) = self.setup.place(workload, &self.net)?;
         let mut schedule = Vec::new();
         for net in &networks {

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 /// Both sides speak at least this often, which tells a paused or unplugged host from a busy one.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
-/// Room for the step times of the longest run on the most ranks.
+/// Room for the times of a batch of steps on the most ranks.
 const MAX_LINE_BYTES: u64 = 1 << 30;
 /// All that is read from a connection that has not yet shown itself to be a rank.
 pub const MAX_HELLO_BYTES: u64 = 1 << 16;

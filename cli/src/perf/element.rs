@@ -13,9 +13,13 @@ pub enum DataType {
     Uint32,
     Int64,
     Uint64,
+    #[value(aliases = ["fp16", "float16", "f16"])]
     Half,
+    #[value(aliases = ["fp32", "float32", "f32"])]
     Float,
+    #[value(aliases = ["fp64", "float64", "f64"])]
     Double,
+    #[value(alias = "bf16")]
     Bfloat16,
 }
 

@@ -1,6 +1,7 @@
 //! Runs plans over a plugin from one spinning thread, as NCCL's proxy does.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,6 +22,11 @@ pub struct Message<Bytes> {
 /// Stands in for the GPU: consumes what a step receives and produces what it sends.
 pub trait Kernel {
     fn step(&mut self, step: &Step, received: Option<Message<&[u8]>>, sent: Option<Message<&mut [u8]>>);
+
+    /// Where in the pool a message lies, if it is sent from there and not from what `step` wrote.
+    fn ready_made(&self, _id: u64, _bytes: usize) -> Option<Range<usize>> {
+        None
+    }
 }
 
 /// The connections that some plans need.
@@ -86,6 +92,7 @@ impl<'net> Engine<'net> {
         device: usize,
         team: &Team,
         wiring: Wiring,
+        pool: &'net [u8],
         timeout: Duration,
     ) -> Result<Self> {
         let (mut listeners, mut invitations) = (Vec::new(), Vec::new());
@@ -124,8 +131,9 @@ impl<'net> Engine<'net> {
             );
             std::thread::yield_now();
         }
-        let (receivers, senders) =
-            (receivers.into_iter().flatten().collect(), senders.into_iter().flatten().collect());
+        let receivers = receivers.into_iter().flatten().collect();
+        let senders =
+            senders.into_iter().flatten().map(|sender| sender.with_pool(pool)).collect::<Result<_>>()?;
         Ok(Self { rank: team.rank, wiring, receivers, senders, timeout })
     }
 
@@ -214,12 +222,16 @@ impl<'net> Engine<'net> {
                     bytes.len()
                 );
             }
+            let ready_made = sent.as_ref().and_then(|message| kernel.ready_made(message.id, step.bytes));
             kernel.step(step, received, sent);
             if let Some((_, receiver)) = from {
                 receiver.release();
             }
             if let Some((_, sender)) = to {
-                sender.submit(step.bytes);
+                match ready_made {
+                    Some(stretch) => sender.submit_from_pool(stretch),
+                    None => sender.submit(step.bytes),
+                }
             }
             cursor.next_step += 1;
             moved = true;

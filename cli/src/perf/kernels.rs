@@ -1,44 +1,50 @@
 //! The two stand-ins for a GPU. On a real machine the GPU copies and reduces while the CPU only
-//! drives the network. So timed runs just stamp their messages, and a run of its own computes and
+//! drives the network. So timed runs send ready-made bytes and look at a few of them, and a run of its own computes and
 //! checks the whole result, as in nccl-tests.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-use super::element::{Arithmetic, mix};
+use super::data::Pool;
+use super::element::Arithmetic;
 use super::engine::{Engine, Kernel, Message};
 use super::plan::{Plan, Step};
 use crate::size;
 
 /// One word a page shows a lost, stale or misplaced piece, for about a hundredth of a copy's cost.
-const STAMP_STRIDE: usize = 4096;
+const SPOT_STRIDE: usize = 4096;
+const SPOT_BYTES: usize = 8;
 /// Inputs repeat after this many elements, which makes them cheap to write and to compare. It is
 /// prime, so a piece that is misplaced by whole messages does not line up.
 const PERIOD: usize = 8191;
 
 /// The kernel of timed runs.
-#[derive(Default)]
-pub struct Stamps {
+pub struct SpotCheck<'a> {
+    pool: &'a Pool,
+    /// The part of the pool that messages now come from.
+    pub part: usize,
     pub wrong: u64,
 }
 
-fn stamp(id: u64, page: usize) -> [u8; 8] {
-    (mix(id) | 1).wrapping_mul(page as u64 + 1).to_le_bytes()
+impl<'a> SpotCheck<'a> {
+    pub fn new(pool: &'a Pool) -> Self {
+        Self { pool, part: 0, wrong: 0 }
+    }
 }
 
-impl Kernel for Stamps {
-    fn step(&mut self, _: &Step, received: Option<Message<&[u8]>>, sent: Option<Message<&mut [u8]>>) {
-        if let Some(Message { id, bytes }) = received {
-            for (index, page) in bytes.chunks(STAMP_STRIDE).enumerate() {
-                self.wrong += u64::from(page.iter().zip(stamp(id, index)).any(|(found, due)| *found != due));
-            }
+impl Kernel for SpotCheck<'_> {
+    fn step(&mut self, _: &Step, received: Option<Message<&[u8]>>, _: Option<Message<&mut [u8]>>) {
+        let Some(Message { id, bytes }) = received else { return };
+        let due = &self.pool.bytes()[self.pool.message(self.part, id, bytes.len())];
+        for (found, due) in bytes.chunks(SPOT_STRIDE).zip(due.chunks(SPOT_STRIDE)) {
+            let spot = ..found.len().min(SPOT_BYTES);
+            self.wrong += u64::from(found[spot] != due[spot]);
         }
-        if let Some(Message { id, bytes }) = sent {
-            for (index, page) in bytes.chunks_mut(STAMP_STRIDE).enumerate() {
-                page.iter_mut().zip(stamp(id, index)).for_each(|(byte, due)| *byte = due);
-            }
-        }
+    }
+
+    fn ready_made(&self, id: u64, bytes: usize) -> Option<Range<usize>> {
+        Some(self.pool.message(self.part, id, bytes))
     }
 }
 

@@ -1,17 +1,22 @@
 //! `braid perf`: nccl-tests and a recommender's training step, through a plugin's C table.
 
+mod data;
 mod dlrm;
+mod dump;
 mod element;
 mod engine;
 mod gpu_flags;
 mod kernels;
 mod meter;
 mod model;
+mod model_file;
 mod plan;
 pub mod rank;
 pub mod report;
 mod settings;
+mod soak;
 mod sweep;
+mod tensors;
 mod workload;
 
 use std::path::PathBuf;
@@ -54,12 +59,14 @@ pub struct Setup {
     #[command(flatten)]
     pub settings: Settings,
     #[command(flatten)]
+    content: data::Flags,
+    #[command(flatten)]
     emulation: network::Changes,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { workload, plugin, net, json, setup } = args;
-    let (placement, networks) = setup.place(&workload, &[net])?;
+    let Args { mut workload, plugin, net, json, setup } = args;
+    let (placement, networks) = setup.place(&mut workload, &[net])?;
     let network = networks[0].description.clone();
     let benchmark = Benchmark { workload, plugin, settings: setup.settings, network, json, in_place: true };
     if let Placement::Seated(seat) = placement {
@@ -70,9 +77,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 impl Setup {
-    /// Finds this process's place and its networks, and refuses what cannot run before anything is started.
-    pub fn place(&self, workload: &Workload, kinds: &[Kind]) -> Result<(Placement, Vec<Network>)> {
+    /// Finds this process's place and its networks, and gives the workload its data. What cannot run is
+    /// refused before anything is started.
+    pub fn place(&self, workload: &mut Workload, kinds: &[Kind]) -> Result<(Placement, Vec<Network>)> {
         let placement = self.placement.placement()?;
+        workload.set_content(&self.content)?;
         workload.validate(placement.ranks())?;
         report::min_bandwidth()?;
         if let Some(flags) = workload.ignored_flags().filter(|_| placement.leads()) {

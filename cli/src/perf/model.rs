@@ -2,13 +2,12 @@
 //! derived from MLPerf's reference models, not traced.
 
 use std::cmp::Reverse;
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::collections::BinaryHeap;
 
-use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+
+use super::data::Precision;
 
 const GLOBAL_BATCH: usize = 65_536;
 const TABLES: usize = 26;
@@ -20,14 +19,11 @@ const CROSS_RANK: usize = 512;
 /// How many indices a sample has in each table of DCNv2.
 const MULTI_HOT: [usize; TABLES] =
     [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1];
-/// The model travels to every rank in its greeting, which must stay small.
-const MAX_ENTRIES: usize = 500;
-const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Each is far beyond any published model, and together they keep every product within 64 bits.
-const MAX_TABLES: usize = 10_000;
-const MAX_WIDTH: usize = 100_000;
-const MAX_BATCH: usize = 1 << 26;
-const MAX_WEIGHTS: usize = 1 << 40;
+/// The rows of the tables of Criteo's Kaggle set. Generated lookups use them where a model gives none.
+const CRITEO_ROWS: [usize; TABLES] = [
+    1460, 583, 10_131_227, 2_202_608, 305, 24, 12_517, 633, 3, 93_145, 5683, 8_351_593, 3194, 27, 14_992,
+    5_461_306, 10, 5652, 2173, 4, 7_046_547, 18, 15, 286_181, 105, 142_572,
+];
 
 #[derive(Clone, Copy, Debug, ValueEnum, Serialize, Deserialize)]
 pub enum Preset {
@@ -37,89 +33,94 @@ pub enum Preset {
     Dcnv2,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
-    #[serde(default)]
     pub name: String,
-    /// Samples in a step, over all ranks.
+    /// Samples in a step, over all GPUs.
     pub batch: usize,
     pub dense_weights: usize,
-    tables: Vec<Table>,
+    pub precision: Precision,
+    pub index_bytes: usize,
+    /// How many GPUs each rank of the benchmark stands for.
+    pub gpus_per_host: usize,
+    pub tables: Vec<Table>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Table {
-    #[serde(default = "one")]
-    rows: usize,
-    dimension: usize,
-    /// Looked up for each sample.
-    #[serde(default = "one")]
-    indices: usize,
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    /// 1 if it is not known.
+    pub rows: usize,
+    pub dimension: usize,
+    /// The mean number that a sample looks up.
+    pub indices: f64,
     /// Tables of this shape.
-    #[serde(default = "one")]
-    count: usize,
+    pub count: usize,
+    /// Whether every GPU has some of its rows. Otherwise one has them all.
+    pub row_wise: bool,
+    /// Stands in for unknown `rows`.
+    #[serde(skip)]
+    pub typical_rows: usize,
 }
 
-/// Sums over the tables that one rank owns.
-#[derive(Clone, Copy, Default)]
-pub struct Shard {
+/// Sums over some tables.
+#[derive(Clone, Copy)]
+pub struct Totals {
     pub tables: usize,
-    pub indices: usize,
+    pub indices: f64,
     pub dimensions: usize,
-    weights: usize,
 }
 
-fn one() -> usize {
-    1
+impl Totals {
+    fn of(tables: &[Table]) -> Self {
+        Self {
+            tables: tables.len(),
+            indices: tables.iter().map(|table| table.indices).sum(),
+            dimensions: tables.iter().map(|table| table.dimension).sum(),
+        }
+    }
+}
+
+impl Table {
+    /// How many different indices it has.
+    pub fn cardinality(&self) -> usize {
+        if self.rows > 1 { self.rows } else { self.typical_rows }
+    }
 }
 
 impl Model {
-    pub fn read(path: &str) -> Result<Self> {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {MAX_FILE_BYTES} bytes");
-        let mut model: Self = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)?;
-        if model.name.is_empty() {
-            model.name = Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into();
-        }
-        model.name = model.name.replace(|it: char| !it.is_alphanumeric() && !"-.".contains(it), "_");
-        model.validate().map(|()| model)
+    /// Every table, with repeats written out.
+    pub fn tables(&self) -> Vec<Table> {
+        let each = self.tables.iter().flat_map(|table| std::iter::repeat_n(table, table.count));
+        each.zip(CRITEO_ROWS.iter().cycle())
+            .map(|(table, &typical_rows)| Table { typical_rows, ..*table })
+            .collect()
     }
 
-    fn validate(&self) -> Result<()> {
-        let within = |what: &str, value: usize, most: usize| {
-            ensure!((1..=most).contains(&value), "{what} must be 1 to {most}, not {value}");
-            Ok(())
-        };
-        within("batch", self.batch, MAX_BATCH)?;
-        within("dense_weights", self.dense_weights, MAX_WEIGHTS)?;
-        within("the entries of tables, in which count stands for repeats,", self.tables.len(), MAX_ENTRIES)?;
-        for table in &self.tables {
-            within("rows", table.rows, MAX_WEIGHTS)?;
-            within("dimension", table.dimension, MAX_WIDTH)?;
-            within("indices", table.indices, MAX_WIDTH)?;
-            within("count", table.count, MAX_TABLES)?;
-        }
-        within("the number of tables", self.tables.iter().map(|table| table.count).sum(), MAX_TABLES)
-    }
-
-    /// Deals the tables, the largest first, each to the rank that holds least. That evens out memory
-    /// and not traffic, so all-to-alls are uneven.
-    pub fn shards(&self, ranks: usize) -> Vec<Shard> {
-        let mut tables: Vec<_> =
-            self.tables.iter().flat_map(|it| std::iter::repeat_n(it, it.count)).collect();
+    /// Deals the tables that are sharded whole, the largest first, each to the GPU that holds least. That
+    /// evens out memory and not traffic, so all-to-alls are uneven.
+    pub fn deal(&self, gpus: usize) -> Vec<Vec<Table>> {
+        let mut tables = self.tables();
+        tables.retain(|table| !table.row_wise);
         tables.sort_by_key(|table| Reverse(table.rows * table.dimension));
-        let mut shards = vec![Shard::default(); ranks];
+        let mut shards = vec![Vec::new(); gpus];
+        let mut loads: BinaryHeap<_> = (0..gpus).map(|gpu| Reverse((0_usize, gpu))).collect();
         for table in tables {
-            let shard = shards.iter_mut().min_by_key(|shard| shard.weights).expect("there are ranks");
-            shard.tables += 1;
-            shard.indices += table.indices;
-            shard.dimensions += table.dimension;
-            shard.weights = shard.weights.saturating_add(table.rows * table.dimension);
+            let Reverse((weights, gpu)) = &mut *loads.peek_mut().expect("there are GPUs");
+            *weights = weights.saturating_add(table.rows * table.dimension);
+            shards[*gpu].push(table);
         }
         shards
+    }
+
+    /// The whole tables of each host. GPUs take their turns across the hosts, which keeps those even.
+    pub fn shards(&self, hosts: usize) -> Vec<Totals> {
+        let dealt = self.deal(hosts * self.gpus_per_host);
+        let of_host = |host| Vec::from_iter(dealt.iter().skip(host).step_by(hosts).flatten().copied());
+        (0..hosts).map(|host| Totals::of(&of_host(host))).collect()
+    }
+
+    pub fn row_wise(&self) -> Totals {
+        Totals::of(&Vec::from_iter(self.tables().into_iter().filter(|table| table.row_wise)))
     }
 }
 
@@ -129,11 +130,21 @@ fn weights(widths: &[usize]) -> usize {
 
 impl Preset {
     pub fn model(self) -> Model {
-        let table = |table| Table { rows: 1, dimension: DIMENSION, indices: self.indices(table), count: 1 };
+        let table = |table| Table {
+            rows: 1,
+            dimension: DIMENSION,
+            indices: self.indices(table) as f64,
+            count: 1,
+            row_wise: false,
+            typical_rows: 0,
+        };
         Model {
             name: format!("{self:?}").to_lowercase(),
             batch: GLOBAL_BATCH,
             dense_weights: self.dense_weights(),
+            precision: Precision::Fp32,
+            index_bytes: 4,
+            gpus_per_host: 1,
             tables: (0..TABLES).map(table).collect(),
         }
     }

@@ -12,6 +12,7 @@ const STEP_BYTES: usize = 512 << 10;
 const STEPS: usize = 8;
 /// All-reduce, all-gather and reduce-scatter move chunks of four steps, each as two messages.
 const SLICED: Window = Window { slots: STEPS / 2, slot_bytes: 2 * STEP_BYTES };
+pub const LONGEST_MESSAGE: usize = SLICED.slot_bytes;
 const SLICES_PER_CHUNK: usize = 2;
 const CHUNK_BYTES: usize = SLICES_PER_CHUNK * SLICED.slot_bytes;
 /// A small chunk is not halved below this, so its second message is empty.
@@ -21,7 +22,7 @@ const CHAINED: Window = Window { slots: STEPS, slot_bytes: STEP_BYTES };
 /// NCCL drops channels until each has this much: 64 bytes for each of its 512 threads.
 const MIN_CHANNEL_BYTES: usize = 32 << 10;
 /// `NCCL_P2P_NET_CHUNKSIZE`.
-const DIRECT_STEP_BYTES: usize = 128 << 10;
+pub const DIRECT_STEP_BYTES: usize = 128 << 10;
 /// The sends batched on one channel share this many slots.
 const SHARED_STEPS: usize = 16;
 const MAX_BATCH: usize = 8;

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use braid_testkit::network::control::Client;
 use serde::{Deserialize, Serialize};
 
+use super::data::Pool;
 use super::engine::Engine;
 use super::plan::Shape;
 use super::report::{Document, RankInfo, Report};
@@ -57,6 +58,12 @@ fn take_part(benchmark: &Benchmark, team: &Team, emulator: Option<Client>) -> Re
     let hostname = &team.members[team.rank].hostname;
     workload.ensure_room(shape, team.members.iter().filter(|member| member.hostname == *hostname).count())?;
 
+    let pool = workload.pool(team.ranks())?;
+    let checksums = team.gather(pool.checksum())?;
+    if let Some(rank) = checksums.iter().position(|&checksum| checksum != checksums[0]) {
+        bail!("rank {rank} has other data than rank 0: copy the same file to every host");
+    }
+
     let net = Net::load(&plugin.source, plugin.abi, settings.libnccl.as_deref())?;
     // One transport would read another's handle as its own.
     let leader = team.broadcast(net.name())?;
@@ -65,10 +72,11 @@ fn take_part(benchmark: &Benchmark, team: &Team, emulator: Option<Client>) -> Re
         bail!("rank {rank} runs another transport than rank 0's {leader}");
     }
     let timeout = Duration::from_secs(settings.timeout);
-    let mut engine = Engine::connect(&net, settings.device, team, workload.wiring(shape), timeout)?;
-    let report = introduction(benchmark, &net, team)
+    let mut engine =
+        Engine::connect(&net, settings.device, team, workload.wiring(shape), pool.bytes(), timeout)?;
+    let report = introduction(benchmark, &net, team, &pool)
         .and_then(|document| Report::new(document, team.rank == 0, benchmark.json.as_deref(), emulator));
-    team.or_abort(report.and_then(|report| measure(benchmark, shape, team, &mut engine, report)))
+    team.or_abort(report.and_then(|report| measure(benchmark, shape, team, &mut engine, &pool, report)))
 }
 
 fn measure(
@@ -76,19 +84,20 @@ fn measure(
     shape: Shape,
     team: &Team,
     engine: &mut Engine,
+    pool: &Pool,
     mut report: Report,
 ) -> Result<bool> {
     match benchmark.workload.kind() {
         Kind::Sweep(collective, sweep) => {
-            sweep::Run { sweep, collective, shape, team, engine, in_place: benchmark.in_place }
+            sweep::Run { sweep, collective, shape, team, engine, pool, in_place: benchmark.in_place }
                 .all(&mut report)?;
         }
-        Kind::Training(model) => model.run(shape, team, engine, &mut report)?,
+        Kind::Training(model) => model.run(shape, team, engine, pool, &mut report)?,
     }
     team.broadcast(report.finish()?)
 }
 
-fn introduction(benchmark: &Benchmark, net: &Net, team: &Team) -> Result<Document> {
+fn introduction(benchmark: &Benchmark, net: &Net, team: &Team, pool: &Pool) -> Result<Document> {
     let Benchmark { workload, plugin, settings, network, .. } = benchmark;
     let (member, device) = (&team.members[team.rank], &net.devices[settings.device]);
     let info = RankInfo {
@@ -105,6 +114,8 @@ fn introduction(benchmark: &Benchmark, net: &Net, team: &Team) -> Result<Documen
         network: network.clone(),
         channels: settings.channels.into(),
         settings: workload.describe(team.ranks()),
+        data: workload.content().describe(),
+        compressed_size: if team.rank == 0 { Workload::compressed_sizes(pool) } else { Vec::new() },
         config: serde_json::to_value(workload)?[workload.name()].take(),
         devices: team.gather(info)?,
         ..Document::default()

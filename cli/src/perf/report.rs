@@ -22,6 +22,10 @@ pub struct Document {
     pub network: String,
     pub channels: usize,
     pub settings: String,
+    /// What timed messages held.
+    pub data: String,
+    /// What Braid's codec leaves of each kind of tensor in that data, whatever the transport.
+    pub compressed_size: Vec<(String, f64)>,
     pub config: serde_json::Value,
     pub devices: Vec<RankInfo>,
     pub results: Vec<Row>,
@@ -68,6 +72,7 @@ pub struct Measurement {
 pub struct Training {
     pub preset: String,
     pub batch: usize,
+    pub steps: u64,
     pub phases: Vec<PhaseTimes>,
     pub step: Percentiles,
     pub cpu_seconds_per_gb: Option<f64>,
@@ -100,6 +105,14 @@ pub struct Average {
     pub okay: Option<bool>,
 }
 
+/// Sums over the measurements of all rows. A soak has too many rows to keep, unless JSON is asked for.
+#[derive(Default)]
+struct Totals {
+    measurements: u64,
+    wrong: u64,
+    bus_bw: f64,
+}
+
 pub struct Report {
     document: Document,
     /// A sink on every rank but 0.
@@ -108,6 +121,7 @@ pub struct Report {
     /// Whether each row ends with the time of day.
     pub has_timestamps: bool,
     min_bandwidth: Option<f64>,
+    totals: Totals,
     /// On rank 0 of an emulated network.
     emulator: Option<Client>,
 }
@@ -157,17 +171,31 @@ impl Report {
             (true, false) => Box::new(io::stdout()),
             (true, true) => Box::new(io::stderr()),
         };
-        let mut report =
-            Self { document, out, json, has_timestamps: false, min_bandwidth: min_bandwidth()?, emulator };
+        let mut report = Self {
+            document,
+            out,
+            json,
+            has_timestamps: false,
+            min_bandwidth: min_bandwidth()?,
+            totals: Totals::default(),
+            emulator,
+        };
         report.introduce()?;
         Ok(report)
     }
 
     fn introduce(&mut self) -> Result<()> {
-        let Document { test, braid_version, transport, network, channels, settings, devices, .. } =
+        let Document { test, braid_version, transport, network, channels, settings, data, devices, .. } =
             &self.document;
         writeln!(self.out, "# braid {braid_version}, no GPU: {transport}, {channels} channels, {network}")?;
-        writeln!(self.out, "# Collective test starting: {test}_perf\n# {settings}\n#\n# Using devices")?;
+        writeln!(self.out, "# Collective test starting: {test}_perf\n# {settings}")?;
+        let sizes = match &self.document.compressed_size[..] {
+            [(_, share)] => format!("{share:.2}"),
+            parts => {
+                Vec::from_iter(parts.iter().map(|(name, share)| format!("{name} {share:.2}"))).join(", ")
+            }
+        };
+        writeln!(self.out, "# Data: {data}\n# Compressed size: {sizes}\n#\n# Using devices")?;
         for RankInfo { rank, pid, hostname, device, device_info } in devices {
             let (hostname, info) = (hostname.escape_debug().to_string(), device_info.escape_debug());
             writeln!(
@@ -205,19 +233,20 @@ impl Report {
             .then(|| format!("  {}", humantime::format_rfc3339_seconds(SystemTime::now())));
         let stamp = stamp.unwrap_or_default();
         writeln!(self.out, "{size:12}  {count:12}  {data_type:>8}  {redop:>6}  {root:6}{halves}{stamp}")?;
-        self.document.results.push(row);
+        for half in std::iter::once(out_of_place).chain(in_place) {
+            self.totals.measurements += 1;
+            self.totals.wrong += half.nwrong.unwrap_or(0);
+            self.totals.bus_bw += half.bus_bw;
+        }
+        if self.json.is_some() {
+            self.document.results.push(row);
+        }
         Ok(())
     }
 
     pub fn table_footer(&mut self) -> Result<()> {
-        let halves = || {
-            self.document
-                .results
-                .iter()
-                .flat_map(|row| std::iter::once(&row.out_of_place).chain(&row.in_place))
-        };
-        let wrong = halves().filter_map(|half| half.nwrong).sum();
-        let bandwidth = halves().map(|half| half.bus_bw).sum::<f64>() / halves().count().max(1) as f64;
+        let Totals { measurements, wrong, bus_bw } = self.totals;
+        let bandwidth = bus_bw / measurements.max(1) as f64;
         let okay = self.min_bandwidth.map(|least| bandwidth >= MIN_BANDWIDTH_SHARE * least);
         self.out_of_bounds(wrong)?;
         writeln!(self.out, "# Avg bus bandwidth    : {bandwidth:.6} {}", okay.map_or("", verdict))?;
@@ -246,6 +275,7 @@ impl Report {
             p99_us / 1e3
         )?;
         writeln!(self.out, "# Samples a second     : {:.0}", training.batch as f64 / p50_us * 1e6)?;
+        writeln!(self.out, "# Timed steps          : {}", training.steps)?;
         self.document.training = Some(training);
         Ok(())
     }

@@ -1,18 +1,21 @@
 //! nccl-tests' benchmark of one collective over a range of sizes.
 
 use std::str::FromStr;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
+use super::data::{self, Content, Data, Pool, Precision};
 use super::element::{Arithmetic, DataType, Op};
 use super::engine::Engine;
 use super::gpu_flags::GpuFlags;
-use super::kernels::{Check, Stamps};
+use super::kernels::{Check, SpotCheck};
 use super::meter::{Meter, Reading, cpu_seconds_per_gb};
 use super::plan::{ALIGNMENT, Plan, Shape};
 use super::report::{Measurement, Report, Row};
+use super::soak;
 use crate::job::team::Team;
 use crate::size;
 
@@ -139,7 +142,7 @@ pub struct Sweep {
     /// Iterations whose whole result is computed and checked; 0 for none
     #[arg(short = 'c', long, value_name = "N", default_value_t = 1)]
     check: u32,
-    /// int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16 or all
+    /// int8, uint8, int32, uint32, int64, uint64, half (fp16), float (fp32), double, bfloat16 (bf16) or all
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "float", value_parser = named::<DataType>)]
     datatype: OneOrAll<DataType>,
     /// sum, prod, max, min, avg or all
@@ -154,6 +157,10 @@ pub struct Sweep {
     /// Times to run the whole table; 0 for no end
     #[arg(short = 'N', long = "run_cycles", value_name = "N", default_value_t = 1)]
     run_cycles: u32,
+    /// Run the table over and over for this long instead, such as 90s, 5m or 12h
+    #[arg(long, value_name = "TIME", value_parser = soak::parse_duration, conflicts_with = "run_cycles")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    duration: Option<Duration>,
     /// Whose time to give: 0 rank 0's, 1 the mean, 2 the least, 3 the most
     #[arg(short = 'a', long, value_name = "0-3", default_value_t = 1, value_parser = value_parser!(u8).range(..=3))]
     average: u8,
@@ -172,6 +179,8 @@ pub struct Sweep {
     /// Only 1, likewise
     #[arg(short = 't', long, value_name = "1", value_parser = one)]
     nthreads: Option<u8>,
+    #[arg(skip)]
+    pub(super) content: Content,
 }
 
 /// One row of the table.
@@ -190,6 +199,25 @@ struct Outcome {
 }
 
 impl Sweep {
+    pub fn set_content(&mut self, flags: &data::Flags) -> Result<()> {
+        let usual = if flags.precision.is_some() { Data::Tensors } else { Data::Random };
+        let data = flags.data.clone().unwrap_or(usual);
+        let precision = match (&data, flags.precision, self.datatype.0) {
+            (Data::Tensors, Some(precision), _) => precision,
+            (_, Some(_), _) => bail!("--precision is for --data tensors, and for dlrm"),
+            (Data::Tensors, _, Some(DataType::Bfloat16)) => Precision::Bf16,
+            (Data::Tensors, _, Some(DataType::Half)) => Precision::Fp16,
+            (Data::Tensors, _, other) if other != Some(DataType::Float) => {
+                bail!(
+                    "--data tensors makes gradients for -d float, bfloat16 or half; for others, give a file"
+                )
+            }
+            _ => Precision::Fp32,
+        };
+        self.content = Content { data, precision };
+        Ok(())
+    }
+
     /// One end that is given moves the other's default out of its way.
     fn bounds(&self) -> (usize, usize) {
         let smallest = self.minbytes.unwrap_or(DEFAULT_BYTES.min(self.maxbytes.unwrap_or(DEFAULT_BYTES)));
@@ -239,9 +267,12 @@ impl Sweep {
         let (smallest, largest) = self.bounds();
         let step =
             if *stepfactor > 1 { format!("{stepfactor}(factor)") } else { format!("{stepbytes}(bytes)") };
+        let unusual =
+            |name, value, usual| if value == usual { String::new() } else { format!(" {name}: {value}") };
+        let timing = unusual("blocking", self.blocking, 0) + &unusual("average", self.average, 1);
         format!(
             "nThread 1 nGpus 1 minBytes {smallest} maxBytes {largest} step: {step} warmup iters: {warmup_iters} \
-             iters: {iters} agg iters: {agg_iters} validation: {check} graph: 0"
+             iters: {iters} agg iters: {agg_iters} validation: {check} graph: 0{timing}"
         )
     }
 
@@ -283,6 +314,7 @@ pub struct Run<'a, 'net> {
     pub shape: Shape,
     pub team: &'a Team,
     pub engine: &'a mut Engine<'net>,
+    pub pool: &'a Pool,
     /// Whether to fill the in-place columns too.
     pub in_place: bool,
 }
@@ -291,7 +323,15 @@ impl Run<'_, '_> {
     pub fn all(&mut self, report: &mut Report) -> Result<()> {
         report.has_timestamps = self.sweep.report_timestamps != 0;
         report.table_heading()?;
-        for (seed, case) in (0..).zip(self.sweep.cases(self.collective, self.shape.ranks)) {
+        let (sweep, collective, ranks) = (self.sweep, self.collective, self.shape.ranks);
+        let (started, tables) = (Instant::now(), if sweep.duration.is_some() { usize::MAX } else { 1 });
+        for (seed, case) in (0..).zip((0..tables).flat_map(|_| sweep.cases(collective, ranks))) {
+            if let Some(duration) = sweep.duration
+                && seed > 0
+                && self.team.broadcast(started.elapsed() >= duration)?
+            {
+                break;
+            }
             let (block, size) = self.collective.round(case.bytes, case.data_type, self.shape.ranks);
             let plan = self.collective.plan(self.shape, block, case.root.unwrap_or(0));
             let outcomes = self.measure(&case, &plan, seed, report)?;
@@ -321,17 +361,17 @@ impl Run<'_, '_> {
     }
 
     fn measure(&mut self, case: &Case, plan: &Plan, seed: u64, report: &Report) -> Result<Vec<Outcome>> {
-        let mut stamps = Stamps::default();
+        let mut spot_check = SpotCheck::new(self.pool);
         // The warm-up follows the barrier, because it lines the ranks up more tightly than that does.
         self.team.barrier()?;
-        self.engine.run(plan, self.sweep.warmup_iters, &mut stamps)?;
+        self.engine.run(plan, self.sweep.warmup_iters, &mut spot_check)?;
         report.warmed_up()?;
         let mut outcomes = Vec::new();
         for _ in 0..1 + usize::from(self.in_place) {
             let meter = Meter::start()?;
-            self.iterate(plan, &mut stamps)?;
+            self.iterate(plan, &mut spot_check)?;
             let reading = meter.stop(plan.sent_bytes() as f64 * self.sweep.operations())?;
-            outcomes.push(Outcome { reading, wrong: std::mem::take(&mut stamps.wrong) });
+            outcomes.push(Outcome { reading, wrong: std::mem::take(&mut spot_check.wrong) });
         }
         // Checking would take the cores of ranks that are still being timed.
         self.team.barrier()?;
@@ -347,11 +387,11 @@ impl Run<'_, '_> {
         Ok(outcomes)
     }
 
-    fn iterate(&mut self, plan: &Plan, stamps: &mut Stamps) -> Result<()> {
+    fn iterate(&mut self, plan: &Plan, spot_check: &mut SpotCheck) -> Result<()> {
         let &Sweep { iters, agg_iters, blocking, .. } = self.sweep;
         let at_once = [iters * agg_iters, 1, 1, agg_iters][usize::from(blocking)];
         for _ in 0..iters * agg_iters / at_once {
-            self.engine.run(plan, at_once, stamps)?;
+            self.engine.run(plan, at_once, spot_check)?;
             if matches!(blocking, 1 | 3) {
                 self.team.barrier()?;
             }
@@ -373,7 +413,7 @@ impl Run<'_, '_> {
             time: seconds * 1e6,
             alg_bw,
             bus_bw: alg_bw * self.collective.bus_factor(self.shape.ranks),
-            // A bad stamp is reported even where nothing else is checked.
+            // A bad spot check is reported even where nothing else is checked.
             nwrong: (wrong > 0 || checkable && self.sweep.check > 0).then_some(wrong),
             cpu_seconds_per_gb: cpu_seconds_per_gb(outcomes.iter().map(|outcome| &outcome.reading)),
         }

@@ -3,12 +3,18 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::dlrm::Dlrm;
+use super::data::{self, Content, Data, Part, Pool};
+use super::dlrm::{self, Dlrm};
+use super::dump::Dump;
 use super::engine::Wiring;
-use super::plan::Shape;
+use super::plan::{LONGEST_MESSAGE, Shape};
 use super::sweep::{Collective, Sweep};
+use super::tensors;
 use crate::job::memory;
 use crate::size;
+
+/// What a pool takes at most, with the parts that it is made from.
+const POOL_BYTES: usize = 52 << 20;
 
 #[derive(clap::Subcommand, Clone, Debug, Serialize, Deserialize)]
 #[command(rename_all = "snake_case")]
@@ -54,6 +60,49 @@ impl Workload {
             workload: Workload,
         }
         <Line as clap::Parser>::parse_from(words.split(' ')).workload
+    }
+
+    /// Applies `--data` and `--precision`, whose defaults depend on the benchmark.
+    pub(super) fn set_content(&mut self, flags: &data::Flags) -> Result<()> {
+        match self {
+            Self::AllReduce(sweep)
+            | Self::AllGather(sweep)
+            | Self::ReduceScatter(sweep)
+            | Self::Broadcast(sweep)
+            | Self::Reduce(sweep)
+            | Self::Alltoall(sweep)
+            | Self::Sendrecv(sweep) => sweep.set_content(flags)?,
+            Self::Dlrm(model) => model.set_content(flags),
+        }
+        if let Data::File(path) = &self.content().data {
+            Dump::open(path)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn content(&self) -> &Content {
+        match self.kind() {
+            Kind::Sweep(_, sweep) => &sweep.content,
+            Kind::Training(model) => &model.content,
+        }
+    }
+
+    pub(super) fn pool(&self, ranks: usize) -> Result<Pool> {
+        let Content { data, precision } = self.content();
+        let bytes = match (data, self.kind()) {
+            (Data::Tensors, Kind::Training(model)) => return Ok(Pool::new(&model.tensors(ranks))),
+            (Data::Tensors, Kind::Sweep(..)) => tensors::dense_gradients(ranks, *precision),
+            (Data::Random, _) => data::random(),
+            (Data::File(path), _) => Dump::open(path)?.read()?,
+        };
+        Ok(Pool::new(&[Part { bytes, longest_message: LONGEST_MESSAGE }]))
+    }
+
+    /// What Braid's codec leaves of each part of the pool, with the part's name.
+    pub(super) fn compressed_sizes(pool: &Pool) -> Vec<(String, f64)> {
+        let shares = pool.compressed_shares();
+        let names = if shares.len() == 1 { &["all"][..] } else { &dlrm::TENSOR_NAMES };
+        names.iter().map(|&name| name.into()).zip(shares).collect()
     }
 
     pub(super) fn kind(&self) -> Kind<'_> {
@@ -110,7 +159,7 @@ impl Workload {
             Kind::Sweep(_, sweep) => sweep.data_bytes(),
             Kind::Training(model) => model.data_bytes(shape),
         };
-        let each = data + self.wiring(shape).buffer_bytes();
+        let each = data + POOL_BYTES + self.wiring(shape).buffer_bytes();
         let (needed, allowed) = (neighbours * each, memory::allowed_to_a_process());
         ensure!(
             each <= allowed,

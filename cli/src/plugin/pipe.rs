@@ -1,6 +1,7 @@
 //! The two ends of a connection. Each owns a registered ring of slots, as in NCCL, and lends a
 //! slot out only while the plugin has no request on it.
 
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
@@ -26,6 +27,8 @@ impl Window {
 struct Slot {
     request: Opaque,
     bytes: usize,
+    /// The bytes and their registration, for a send from elsewhere than the slot.
+    source: Option<(*mut u8, Opaque)>,
 }
 
 /// Messages are numbered from 0. Those from `done` up to `posted` are the plugin's.
@@ -59,7 +62,7 @@ impl<'net> Ring<'net> {
         if memory == libc::MAP_FAILED {
             return Err(std::io::Error::last_os_error()).context("cannot map a connection's buffer");
         }
-        let slots = vec![Slot { request: null_mut(), bytes: 0 }; window.slots];
+        let slots = vec![Slot { request: null_mut(), bytes: 0, source: None }; window.slots];
         let mut ring = Self {
             table,
             comm,
@@ -94,13 +97,15 @@ impl<'net> Ring<'net> {
         post: unsafe fn(Table, Opaque, Message, &mut Opaque) -> Outcome,
     ) -> Result<()> {
         while self.posted < end {
+            let own = (self.data(self.posted), self.region.unwrap_or_default());
+            let (data, region) = self.slot(self.posted).source.unwrap_or(own);
             let message = Message {
-                data: self.data(self.posted).cast(),
+                data: data.cast(),
                 bytes: room.unwrap_or(self.slot(self.posted).bytes),
-                region: self.region.unwrap_or_default(),
+                region,
                 parent: null_mut(),
             };
-            // SAFETY: the slot is registered, and is not lent out again until its request is done.
+            // SAFETY: the bytes are registered, and the slot is not lent out again until its request is done.
             let request = object(|request| unsafe { post(*self.table, self.comm, message, request) })?;
             if request.is_null() {
                 break;
@@ -140,7 +145,18 @@ impl Drop for Ring<'_> {
 /// Fill [`Sender::vacant`], [`Sender::submit`] it, and call [`Sender::progress`] until idle.
 pub struct Sender<'net> {
     ring: Ring<'net>,
+    /// Bytes that it can also send from, and their registration.
+    pool: Option<(&'net [u8], Opaque)>,
     submitted: usize,
+}
+
+impl Drop for Sender<'_> {
+    fn drop(&mut self) {
+        if let Some((_, region)) = self.pool {
+            // SAFETY: the comm is open until the ring is dropped, after this.
+            let _ = unsafe { self.ring.table.deregister(self.ring.comm, region) };
+        }
+    }
 }
 
 impl<'net> Sender<'net> {
@@ -149,7 +165,15 @@ impl<'net> Sender<'net> {
     pub(super) unsafe fn new(table: &'net Table, comm: Opaque, window: Window) -> Result<Self> {
         // SAFETY: the caller's promise.
         let ring = unsafe { Ring::new(table, comm, Table::close_send, window) }?;
-        Ok(Self { ring, submitted: 0 })
+        Ok(Self { ring, pool: None, submitted: 0 })
+    }
+
+    pub fn with_pool(mut self, pool: &'net [u8]) -> Result<Self> {
+        let (&Ring { table, comm, .. }, data) = (&self.ring, pool.as_ptr().cast_mut().cast());
+        // SAFETY: the pool outlives the comm, and a send only reads.
+        let region = object(|out| unsafe { table.register(comm, data, pool.len(), NET_PTR_HOST, out) })?;
+        self.pool = Some((pool, region));
+        Ok(self)
     }
 
     /// How many messages have been submitted so far.
@@ -174,8 +198,19 @@ impl<'net> Sender<'net> {
 
     /// Queues the first `bytes` of the vacant slot.
     pub fn submit(&mut self, bytes: usize) {
+        self.queue(bytes, None);
+    }
+
+    /// Queues a stretch of the pool in its place.
+    pub fn submit_from_pool(&mut self, stretch: Range<usize>) {
+        let (pool, region) = self.pool.expect("it was given a pool");
+        let bytes = &pool[stretch];
+        self.queue(bytes.len(), Some((bytes.as_ptr().cast_mut(), region)));
+    }
+
+    fn queue(&mut self, bytes: usize, source: Option<(*mut u8, Opaque)>) {
         assert!(self.has_room() && bytes <= self.ring.window.slot_bytes, "no vacant slot of {bytes} bytes");
-        self.ring.slot(self.submitted).bytes = bytes;
+        *self.ring.slot(self.submitted) = Slot { request: null_mut(), bytes, source };
         self.submitted += 1;
     }
 
