@@ -47,6 +47,7 @@ fn logs_of_different_releases_give_ratios_and_a_chart() {
     let (socket, braid) = (sample(OLD_SOCKET), sample("braid.log"));
     let outcome = compare_in(&folder, &[("socket", socket.as_bytes()), ("braid", braid.as_bytes())]).passed();
     assert_eq!(ratios(&outcome), ["2.00x", "3.00x", "4.00x"]);
+    assert!(outcome.out.lines().last().unwrap().starts_with("# At 16M it takes "), "{}", outcome.out);
     assert!(
         outcome.out.starts_with("# all_reduce float sum, 2 ranks\n") && outcome.err.is_empty(),
         "{outcome:#?}"
@@ -237,11 +238,120 @@ fn a_transport_that_delivers_wrong_bytes_gets_no_figure() {
 #[test]
 fn scaling_covers_zero_to_eight_workers_beside_socket() {
     let Some(libnccl) = libnccl() else { return };
-    let mut command = braid("scale --runs 1 all_reduce -e 4M -n 2");
+    let mut command = braid("scale --real-cores --runs 1 all_reduce -e 4M -n 2");
     let outcome = run(command.env("BRAID_LIBNCCL", libnccl).env("NCCL_DEBUG", "INFO")).passed();
     let names: Vec<_> = outcome.rows().iter().map(|row| row[1].replace("braid-", "")).collect();
     assert_eq!(names.join(" "), "socket socket-4x1 socket-8x1 0 1 2 3 4 5 6 7 8 auto");
     assert_eq!(ratios(&outcome).len(), 12);
     // Braid's start-up line names the settings that reached it.
     assert!(outcome.err.contains("WORKERS=7"), "{}", outcome.err);
+}
+
+#[test]
+fn too_few_cores_are_made_up_for_by_a_slowed_clock() {
+    let Some(libnccl) = libnccl() else { return };
+    let words = format!("-c 0 {BRAID} scale --runs 1 --workers 2 all_reduce -e 64K -n 1 -c 0");
+    let outcome = run(command("taskset", &words).env("BRAID_LIBNCCL", libnccl)).passed();
+    assert!(outcome.err.contains("each rank gets 12 by a slowed clock"), "{outcome:#?}");
+    assert!(outcome.out.contains("12 cores a rank emulated by a slowed clock"), "{outcome:#?}");
+    assert!(outcome.out.lines().last().unwrap().contains(" on braid-auto, "), "{outcome:#?}");
+}
+
+#[test]
+fn on_a_cloud_socket_as_shipped_has_that_clouds_threads() {
+    let (Some(()), Some(libnccl)) = (tun_devices(), libnccl()) else { return };
+    let words = "compare --net cloud25 --cores 4 --runs 1 --plugin socket all_reduce -e 64K -n 1 -c 0";
+    let mut command = braid(words);
+    command.env("BRAID_LIBNCCL", libnccl).env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_FILE", "/dev/stderr");
+    let outcome = run(&mut command).passed();
+    assert!(
+        outcome.out.contains("links 25000 Mbit/s") && outcome.out.contains("Google Cloud (4x1)"),
+        "{outcome:#?}"
+    );
+    assert!(outcome.err.contains("Using 4 threads and 1 sockets per thread"), "{outcome:#?}");
+    run(&mut braid("perf all_reduce --net cloud")).failed_with("needs --cores");
+}
+
+#[test]
+fn a_missing_library_is_found_before_the_first_run() {
+    for (words, reason) in [
+        ("compare --libnccl ./absent.so", "pip install nvidia-nccl-cu12"),
+        ("compare --plugin braid --plugin ./absent.so", "cannot load the plugin ./absent.so"),
+    ] {
+        let outcome = run(&mut braid(words)).failed_with(reason);
+        assert!(!outcome.err.contains("[1/") && outcome.out.is_empty(), "{outcome:#?}");
+    }
+}
+
+#[test]
+fn whatever_in_a_heading_changes_the_job_keeps_runs_apart() {
+    let settings = "# nThread 1 nGpus 1 minBytes 8 iters: 20 agg iters: 1 validation: 1 graph: 0\n";
+    let usual = settings.to_owned()
+        + &made_up("all_reduce_perf", 4, 4, 200.0, 1.5).replace("device 0", "device 0 [0x00] A100");
+    for (other, fact) in [
+        (
+            usual.replace("Rank 2 Group 0", "Rank 2 Group 1").replace("Rank 3 Group 0", "Rank 3 Group 1"),
+            "; groups: 2",
+        ),
+        (usual.replace("nGpus 1", "nGpus 2"), "; nGpus: 2"),
+        (usual.replace("agg iters: 1", "agg iters: 8"), "; agg iters: 8"),
+        (usual.replace("graph: 0", "graph: 4"), "; graph: 4"),
+        (usual.replace("graph: 0", "graph: 0\n# Blocking Enabled: wait for completion"), "; blocking: 1"),
+        (usual.replace("A100", "H100"), "; GPU: H100"),
+    ] {
+        compare(&[("braid", usual.as_bytes()), ("socket", other.as_bytes())]).failed_with(fact);
+        let outcome = compare(&[("braid", other.as_bytes()), ("socket", other.as_bytes())]).passed();
+        assert_eq!(ratios(&outcome), ["1.00x"]);
+    }
+
+    let json = |gpus: usize| {
+        format!(
+            r#"{{"args": ["all_reduce_perf"], "out_of_bounds": {{"count": 0}}, "config": {{"nthreads": 1, "ngpus": {gpus},
+            "devices": [{{"hostname": "a", "pid": 1}}, {{"hostname": "b", "pid": 1}}]}},
+            "results": [{{"size": 8, "type": "float", "out_of_place": {{"time": 6.0, "bus_bw": 1.0}}}}]}}"#
+        )
+    };
+    compare(&[("braid", json(8).as_bytes()), ("socket", json(1).as_bytes())])
+        .failed_with("16 ranks and n=1.log of 2");
+}
+
+#[test]
+fn tables_name_their_data_and_older_files_that_do_not_still_open() {
+    let perf =
+        |flags: &str| run(&mut braid(&format!("perf all_reduce -e 4K -n 1 -J - {flags}"))).passed().out;
+    let (random, tensors) = (perf(""), perf("--data tensors"));
+    compare(&[("a", random.as_bytes()), ("b", tensors.as_bytes())]).failed_with("; data: fp32 tensors");
+
+    let mut older: Value = serde_json::from_str(&random).unwrap();
+    older.as_object_mut().unwrap().retain(|key, _| key != "data" && key != "compressed_size");
+    let outcome = compare(&[("a", random.as_bytes()), ("b", older.to_string().as_bytes())]).passed();
+    assert!(outcome.out.starts_with("# all_reduce float sum, 2 ranks, within one host; data: random\n"));
+    assert!(outcome.err.contains("n=1.log does not state its data"), "{outcome:#?}");
+}
+
+#[test]
+fn json_that_would_be_a_huge_tree_is_read_in_little_memory() {
+    let folder = TempDir::new().unwrap();
+    // As a tree, these 8 MB would take 600 MB.
+    let filler = r#"{"a":1},"#.repeat(1 << 20) + "1";
+    let row = r#"{"size": 8, "type": "float", "out_of_place": {"time": 6.0, "bus_bw": 1.0}}"#;
+    let read = |key: &str| {
+        write(folder.path().join("a.json"), format!(r#"{{"{key}": [{filler}], "results": [{row}]}}"#))
+            .unwrap();
+        let script = r#"ulimit -v 300000; exec "$0" compare --log a=a.json"#;
+        run(command("sh", "-c").args([script, BRAID]).current_dir(&folder))
+    };
+    assert_eq!(read("notes").passed().rows().len(), 1);
+    read("devices").failed_with("a single entry of its JSON is over 4.0 MiB");
+}
+
+#[test]
+fn a_long_title_is_broken_to_fit_the_chart() {
+    let (folder, network) =
+        (TempDir::new().unwrap(), "a network with many figures, ".repeat(8) + &"x".repeat(120));
+    let log = format!("# braid 1, no GPU: Braid (b), 2 channels, {network}\n{}", sample("braid.log"));
+    compare_in(&folder, &[("braid", log.as_bytes())]).passed();
+    let labels = labels(&folder.path().join("chart.svg"));
+    assert!(labels.iter().all(|label| label.len() <= 90), "{labels:?}");
+    assert!(labels.concat().replace(' ', "").contains(&network.replace(' ', "")), "{labels:?}");
 }

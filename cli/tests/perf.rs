@@ -181,6 +181,12 @@ fn impossible_requests_are_refused_with_the_reason() {
         ("all_reduce --plugin libm.so.6", "exports no ncclNetPlugin_v6 to v12"),
         ("all_reduce --plugin socket --libnccl ./absent.so", "pip install nvidia-nccl-cu12"),
         ("all_reduce --plugin socket --libnccl libm.so.6", "not an NCCL library"),
+        ("all_reduce --data randm", "takes random, tensors or a file, and cannot use randm"),
+        ("all_reduce --data /dev/zero", "no regular file"),
+        ("all_reduce --data tensors -d int8", "for others, give a file"),
+        ("all_reduce --data random --precision bf16", "--precision is for --data tensors"),
+        ("all_reduce --busy 15", "--busy needs --cores"),
+        ("dlrm --duration soon", "such as 90s, 5m or 12h"),
         ("dlrm --scale 100000", "less than one sample"),
         ("dlrm --compute-ms nan", "--compute-ms must be"),
     ] {
@@ -244,4 +250,63 @@ fn a_model_comes_from_a_file() {
     with(&model.replace("indices", "indeces")).failed_with("unknown field `indeces`");
     with(&model.replace("512", "0")).failed_with("batch must be 1 to");
     with(&model.replace("512", "60000000").replace("64", "6400")).failed_with("raise --scale");
+}
+
+#[test]
+fn the_table_says_what_was_sent_and_how_far_it_shrinks() {
+    let folder = TempDir::new().unwrap();
+    let counts: Vec<_> =
+        (0..1_u32 << 18).flat_map(|index| (index.wrapping_mul(index) >> 9 & 0xff).to_le_bytes()).collect();
+    std::fs::write(folder.path().join("my counts.bin"), counts).unwrap();
+    for (flags, data, sizes) in [
+        (&[][..], "random", 1.0..=1.0),
+        (&["--data", "Tensors"], "fp32 tensors", 0.75..=0.9),
+        (&["--data", "tensors", "-d", "bf16"], "bf16 tensors", 0.65..=0.75),
+        (&["--precision", "autocast"], "autocast tensors", 0.35..=0.55),
+        (&["--data", "my counts.bin"], "file my counts.bin", 0.01..=0.26),
+    ] {
+        let out =
+            run(braid("perf all_reduce -b 4M -e 4M -n 2").args(flags).current_dir(&folder)).right_in(1).out;
+        let field = |name| out.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        assert_eq!(field("# Data: "), data);
+        assert!(sizes.contains(&field("# Compressed size: ").parse::<f64>().unwrap()), "{out}");
+    }
+}
+
+#[test]
+fn ranks_whose_files_differ_say_so() {
+    let (folders, port) = ([0, 1].map(|_| TempDir::new().unwrap()), common::free_port());
+    let ranks = [0, 1].map(|rank| {
+        std::fs::write(folders[rank].path().join("a.bin"), vec![rank as u8; 1 << 20]).unwrap();
+        let words =
+            format!("perf all_reduce --data a.bin --ranks 2 --rank {rank} --rendezvous 127.0.0.1:{port}");
+        common::start(braid(&words).current_dir(&folders[rank]))
+    });
+    for rank in ranks {
+        rank.finish().failed_with("rank 1 has other data than rank 0");
+    }
+}
+
+#[test]
+fn a_model_may_be_sharded_by_rows_over_hosts_of_several_gpus() {
+    let folder = TempDir::new().unwrap();
+    let model = r#"{"batch_size": 2.4e2, "dense_weights": 1001, "dtype": "bf16", "gpus_per_host": 4, "tables": [
+        {"name": "user", "num_embeddings": 4e7, "embedding_dim": 33, "pooling_factor": 2.5, "sharding": "row_wise"},
+        {"name": "hour", "num_embeddings": 24, "embedding_dim": 7, "pooling_factor": 0.3}]}"#;
+    std::fs::write(folder.path().join("m.json"), model).unwrap();
+    let outcome = run(braid("perf dlrm --ranks 3 -n 2 --model m.json").current_dir(&folder)).passed();
+    let names: Vec<_> = outcome.rows().iter().map(|row| row[0]).collect();
+    assert_eq!(names[3..], ["embeddings", "row-sums", "gradients", "row-grads", "dense", "step"]);
+    for said in ["GPUs a host: 4", "# Data: bf16 tensors", "# Out of bounds values : 0 OK"] {
+        assert!(outcome.out.contains(said), "{}", outcome.out);
+    }
+}
+
+#[test]
+fn a_soak_lasts_for_its_duration() {
+    for benchmark in ["dlrm --scale 4096 --data random", "all_reduce -e 64K"] {
+        let started = std::time::Instant::now();
+        let outcome = run(&mut braid(&format!("perf {benchmark} --duration 700ms"))).passed();
+        assert!(started.elapsed().as_millis() >= 700 && outcome.out.contains(": 0 OK"), "{outcome:#?}");
+    }
 }

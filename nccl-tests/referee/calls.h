@@ -7,6 +7,9 @@
 // Two of Braid's acknowledgements. Socket's size of a message fits too.
 enum { LONGEST_CONTROL_WRITE = 64 };
 
+// The slowed clock converts the times in some calls, so those go on to it, or else to libc.
+#define NEXT(name) ({ static __typeof__(name) *next; next ?: (next = dlsym(RTLD_NEXT, #name)); })
+
 static atomic_long calls, control_writes;
 
 static long counted(long result) {
@@ -28,6 +31,6 @@ ssize_t recv(int fd, void *data, size_t size, int flags) { return counted_if_fou
 ssize_t recvmsg(int fd, struct msghdr *header, int flags) { return counted_if_found(syscall(SYS_recvmsg, fd, header, flags)); }
 ssize_t read(int fd, void *data, size_t size) { return counted_if_found(syscall(SYS_read, fd, data, size)); }
 ssize_t write(int fd, const void *data, size_t size) { return counted(syscall(SYS_write, fd, data, size)); }
-int epoll_wait(int fd, struct epoll_event *events, int room, int ms) { return counted_if_found(syscall(SYS_epoll_wait, fd, events, room, ms)); }
+int epoll_wait(int fd, struct epoll_event *events, int room, int ms) { return counted_if_found(NEXT(epoll_wait)(fd, events, room, ms)); }
 int epoll_ctl(int fd, int change, int target, struct epoll_event *event) { return counted(syscall(SYS_epoll_ctl, fd, change, target, event)); }
-int getsockopt(int fd, int level, int name, void *value, socklen_t *size) { return counted(syscall(SYS_getsockopt, fd, level, name, value, size)); }
+int getsockopt(int fd, int level, int name, void *value, socklen_t *size) { return counted(NEXT(getsockopt)(fd, level, name, value, size)); }

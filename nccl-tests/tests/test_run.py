@@ -35,7 +35,7 @@ def test_interleaves_the_contenders_and_charts_them(run, tmp_path):
     done = run("--runs=2", "--tuning=2x8", "--", "-b", "1M", NCCL_SOCKET_NTHREADS="9", NCCL_DEBUG="WARN")
     assert done.returncode == 0, done.stderr
     calls = [call for call in (tmp_path / "calls").read_text().splitlines() if call.startswith("rank 1")]
-    turn = ["Braid threads=", "Socket threads=", "Socket threads=2"]
+    turn = ["Braid compress=off threads=", "Socket threads=", "Socket threads=2"]
     assert calls == [f"rank 1 of 2: {contender} lo -b 1M" for contender in turn * 2]
     assert "socket-2x8" in done.stdout and "2.00" in done.stdout
     assert "braid" in "".join(ET.parse(tmp_path / "nccl-tests-results/all_reduce.svg").getroot().itertext())

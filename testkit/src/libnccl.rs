@@ -52,10 +52,19 @@ pub fn version(library: &Library) -> Result<c_int> {
     Ok(version)
 }
 
+fn open(path: Option<&Path>) -> Result<&'static Library> {
+    library::open(path.unwrap_or(Path::new("libnccl.so.2")))
+        .with_context(|| format!("NCCL's Socket transport needs libnccl: {ADVICE}"))
+}
+
+/// Fails unless there is a libnccl for [`socket`]. It reads no variable, and so logs nothing.
+pub fn find(path: Option<&Path>) -> Result<()> {
+    version(open(path)?).map(drop)
+}
+
 /// Returns the Socket table and its ABI, from `path` or else the loader's `libnccl.so.2`.
 pub fn socket(path: Option<&Path>) -> Result<(Table, u32)> {
-    let library = library::open(path.unwrap_or(Path::new("libnccl.so.2")))
-        .with_context(|| format!("NCCL's Socket transport needs libnccl: {ADVICE}"))?;
+    let library = open(path)?;
     let version = version(library)?;
     // SAFETY: the second has the signature in NCCL's public header, and of the first only the address is used.
     let (get_version, get_last_error) =

@@ -12,15 +12,17 @@ use crate::size;
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 const WIDTH: u32 = 900;
-const CURVES_HEIGHT: u32 = 380;
+const CURVES_HEIGHT: u32 = 356;
 const BAR_HEIGHT: u32 = 30;
-/// The title and the horizontal axis.
-const FRAME_HEIGHT: u32 = 100;
+/// The margins and the horizontal axis.
+const FRAME_HEIGHT: u32 = 76;
+const TITLE_ROW: u32 = 24;
 const LEGEND_ROW: u32 = 22;
 const FONT: (&str, u32) = ("sans-serif", 16);
 const TITLE_FONT: (&str, u32) = ("sans-serif", 18);
 /// An upper estimate, since the viewer picks the font.
 const CHARACTER_WIDTH: u32 = 8;
+const TITLE_CHARACTER_WIDTH: u32 = 10;
 const MAX_SIZE_LABELS: f64 = 10.0;
 const GRID: RGBColor = RGBColor(228, 228, 228);
 /// Okabe and Ito's colours, which stay apart under colour blindness.
@@ -38,12 +40,27 @@ fn colour(transport: usize) -> RGBColor {
     COLOURS[transport % COLOURS.len()]
 }
 
+/// Breaks a title into rows that fit, after a comma or a semicolon where it can.
+fn title_rows(title: &str) -> Vec<String> {
+    let room = (WIDTH / TITLE_CHARACTER_WIDTH) as usize;
+    let mut rows: Vec<String> = Vec::new();
+    for part in title.split_inclusive([',', ';']) {
+        match rows.last_mut().filter(|row| row.chars().count() + part.chars().count() <= room) {
+            Some(row) => *row += part,
+            None => rows.extend(textwrap::wrap(part.trim_start(), room).into_iter().map(String::from)),
+        }
+    }
+    rows
+}
+
 pub fn draw(results: &Results) -> Result<String> {
     let transports = results.transports.len() as u32;
-    let height = |group: &Group| match group.points.len() {
+    let plot_height = |group: &Group| match group.points.len() {
         1 => FRAME_HEIGHT + BAR_HEIGHT * transports,
         _ => CURVES_HEIGHT.max(FRAME_HEIGHT + LEGEND_ROW * transports),
     };
+    let title_height = |group: &Group| TITLE_ROW * title_rows(&group.title).len() as u32;
+    let height = |group: &Group| title_height(group) + plot_height(group);
     let longest_name = results.transports.iter().map(|name| name.chars().count() as u32).max().unwrap_or(0);
     let names_width = (longest_name * CHARACTER_WIDTH + 40).min(WIDTH / 2);
     let mut svg = String::new();
@@ -55,14 +72,18 @@ pub fn draw(results: &Results) -> Result<String> {
         for group in &results.groups {
             let (panel, below) = rest.split_vertically(height(group));
             rest = below;
+            let (heading, panel) = panel.split_vertically(title_height(group));
+            let centred = TextStyle::from(TITLE_FONT).pos(Pos::new(HPos::Center, VPos::Bottom));
+            for (number, row) in (1..).zip(title_rows(&group.title)) {
+                heading.draw_text(&row, &centred, (WIDTH as i32 / 2, number * TITLE_ROW as i32))?;
+            }
             let lines = results.lines(group);
             let unit = if group.is_training() { "training steps a second" } else { "bus bandwidth (GB/s)" };
             if let (1, Some(first)) = (group.points.len(), lines.first()) {
                 let at = first.size.map(|bytes| format!(" at {}", size::exact(bytes))).unwrap_or_default();
-                bars(&panel.titled(&group.title, TITLE_FONT)?, &lines, &format!("{unit}{at}"), names_width)?;
+                bars(&panel, &lines, &format!("{unit}{at}"), names_width)?;
             } else {
-                let (plot, side) =
-                    panel.titled(&group.title, TITLE_FONT)?.split_horizontally(WIDTH - names_width);
+                let (plot, side) = panel.split_horizontally(WIDTH - names_width);
                 curves(&plot, &lines, unit)?;
                 legend(&side, &results.transports)?;
             }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 
+use super::facts::{self, Facts};
 use super::results::{Results, Sample};
 use crate::job::launcher::Placement;
 use crate::job::network::{Kind, Network};
@@ -16,7 +17,7 @@ use crate::job::supervisor::supervise;
 use crate::perf::rank::{self, Benchmark};
 use crate::perf::report::Document;
 use crate::perf::{Setup, Workload};
-use crate::plugin::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD};
+use crate::plugin::{Choice, Cloud, SOCKET_THREADS, SOCKETS_PER_THREAD, socket_tuning};
 
 #[derive(clap::Args)]
 pub struct Trials {
@@ -34,7 +35,7 @@ pub struct Trials {
     )]
     net: Vec<Kind>,
     #[command(flatten)]
-    setup: Setup,
+    pub setup: Setup,
 }
 
 impl Trials {
@@ -42,19 +43,12 @@ impl Trials {
         Ok(self.setup.placement.placement()?.leads())
     }
 
-    /// How many ranks this process starts.
-    pub fn local_ranks(&self) -> Result<usize> {
-        Ok(match self.setup.placement.placement()? {
-            Placement::Local(ranks) => ranks,
-            Placement::Seated(_) => 1,
-        })
-    }
-
     /// Adds to `results` as it goes, so that a failure keeps what was measured. Under a launcher,
     /// only the process of rank 0 gets any.
     pub fn run(&self, workload: &Workload, plugins: &[Choice], results: &mut Results) -> Result<()> {
         let workload = &mut workload.clone();
         let (placement, networks) = self.setup.place(workload, &self.net)?;
+        plugins.iter().try_for_each(|plugin| self.setup.settings.find(plugin))?;
         let mut schedule = Vec::new();
         for net in &networks {
             for round in 0..usize::from(self.runs) {
@@ -69,7 +63,8 @@ impl Trials {
             if placement.leads() {
                 eprint!("{progress} ... ");
             }
-            let document = self.run_once(workload, &plugins[transport], &placement, net);
+            let cloud = unseen_cloud(&placement, net).filter(|_| plugins.iter().any(Choice::is_stock_socket));
+            let document = self.run_once(workload, &plugins[transport], &placement, net, cloud);
             if let Some(document) = document.with_context(|| format!("the run of {name} failed"))? {
                 eprintln!("{:.1} s", started.elapsed().as_secs_f64());
                 record(&document, transport, results);
@@ -88,14 +83,24 @@ impl Trials {
         plugin: &Choice,
         placement: &Placement,
         net: &Network,
+        cloud: Option<Cloud>,
     ) -> Result<Option<Document>> {
         // A file without a name is gone however this process ends.
         let json = tempfile::tempfile()?;
+        let (mut plugin, mut network) = (plugin.clone(), net.description.clone());
+        if let Some(cloud) = cloud {
+            let (threads, sockets) = cloud.socket_threads();
+            network += &format!(", Socket as shipped on {} ({threads}x{sockets})", cloud.name());
+            if plugin.is_stock_socket() {
+                plugin.environment.extend(socket_tuning(threads, sockets));
+            }
+        }
         let benchmark = Benchmark {
             workload: workload.clone(),
-            plugin: plugin.clone(),
+            plugin,
             settings: self.setup.settings.clone(),
-            network: net.description.clone(),
+            network,
+            dilation: net.clock.map(|clock| clock.dilation),
             json: Some(format!("/proc/{}/fd/{}", std::process::id(), json.as_raw_fd()).into()),
             in_place: false,
         };
@@ -113,8 +118,23 @@ impl Trials {
     }
 }
 
+/// Loopback and emulated interfaces have no vendor, so NCCL would give Socket no threads there, which would
+/// flatter Braid. Under a launcher NCCL sees the real NIC.
+fn unseen_cloud(placement: &Placement, network: &Network) -> Option<Cloud> {
+    match placement {
+        Placement::Seated(_) => None,
+        // Those networks have Google's MTU.
+        Placement::Local(_) if network.is_cloud => Some(Cloud::Google),
+        Placement::Local(_) => Cloud::of_host(),
+    }
+}
+
 fn record(document: &Document, transport: usize, results: &mut Results) {
-    let setting = format!("{} ranks, {}", document.devices.len(), document.network);
+    let mut facts = Facts::default();
+    facts.read_settings(&document.settings);
+    facts.set(facts::CHANNELS, document.channels);
+    facts.set(facts::DATA, &document.data);
+    let setting = format!("{} ranks, {}{}", document.devices.len(), document.network, facts.suffix());
     let switch = document.switch;
     if let Some(training) = &document.training {
         let (time_us, cpu_seconds_per_gb) = (training.step.p50_us, training.cpu_seconds_per_gb);

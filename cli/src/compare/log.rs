@@ -10,7 +10,8 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
-use super::run::{NO_TIME, ROUNDING, Row, Run};
+use super::facts;
+use super::run::{NO_TIME, ROUNDING, Row, Run, Tally};
 
 macro_rules! patterns {
     ($($(#[$doc:meta])* $name:ident = $pattern:expr;)+) => {
@@ -28,12 +29,15 @@ patterns! {
     );
     ERRORS = r"^(?:N/A|[0-9](?:\.[0-9]+)?e[+-][0-9]+|[0-9]+(?:$|[^.,0-9]))";
     TEST_NAME = r"\b(all_reduce|all_gather|reduce_scatter|broadcast|reduce|alltoallv?|sendrecv|gather|scatter|hypercube)_perf(?:_mpi)?(?:\s+-|\s*$)";
-    RANK = r"\bRank\s+([0-9]+)\s+(?:Group\s+[0-9]+\s+)?(?:Pid\s+[0-9]+\s+)?on\s+(\S+)\s+device";
+    RANK = r"\bRank\s+([0-9]+)\s+(?:Group\s+([0-9]+)\s+)?(?:Pid\s+[0-9]+\s+)?on\s+(\S+)\s+device(?:\s+[0-9]+\s+\[\S*\](.*))?";
+    SETTINGS = r"#\s+nThread\s+[0-9]";
+    BLOCKING = r"#\s+Blocking\s+Enabled(?:.*(no\s+barrier|iteration))?";
+    DATA = r"# Data: (.*\S)";
     NETWORK = r"NCCL INFO Using network (\S+)";
     /// The heading of releases before 2019, which give times in milliseconds.
     OLDEST_HEADING = r"\bbytes\s+N\s+type\b";
     /// The first line of `braid perf`, with its transport and its network.
-    BRAID_PERF = r"# braid \S+, no GPU: (\S+) .*, [0-9]+ channels, (.*\S)";
+    BRAID_PERF = r"# braid \S+, no GPU: (\S+) .*, ([0-9]+) channels, (.*\S)";
     MODEL = r"# preset (\S+) scale \S+ batch ([0-9]+)";
     STEP = r"\bstep\s+[0-9]+\s+([0-9]+\.[0-9])\s+([0-9]+\.[0-9])";
     FOOTER = r"Out of bounds values\s*:\s*([0-9]+)";
@@ -41,6 +45,9 @@ patterns! {
 
 /// Old releases left a rank's own share, up to half, out of all_gather's and reduce_scatter's algbw.
 const ALGBW_TOLERANCE: f64 = 0.55;
+
+/// A row has under 30, whatever a launcher adds. The rest of a longer line is not looked at.
+const WORDS_OF_A_ROW: usize = 1000;
 
 /// A row whose results may be still to come.
 struct OpenRow {
@@ -56,19 +63,22 @@ struct Reader {
     /// Those of this run, and all that have been seen.
     run_hosts: BTreeSet<String>,
     hosts: BTreeSet<String>,
+    groups: BTreeSet<String>,
     batch: Option<String>,
     in_milliseconds: bool,
     open: Option<OpenRow>,
+    tally: Tally,
 }
 
-pub fn parse(text: &str) -> Result<Vec<Run>> {
-    let mut reader = Reader::default();
+pub fn parse(text: &str, tally: &mut Tally) -> Result<Vec<Run>> {
+    let mut reader = Reader { tally: std::mem::take(tally), ..Reader::default() };
     for (index, line) in text.lines().enumerate() {
         for piece in COLOUR.replace_all(line, "").split('\r') {
             reader.read(index + 1, piece)?;
         }
     }
     reader.heading();
+    *tally = reader.tally;
     ensure!(
         !reader.earlier.is_empty(),
         "it holds no result row of nccl-tests (size, count, type ... time, algbw, busbw)"
@@ -111,11 +121,19 @@ impl Reader {
         } else if let Some((found, batch)) =
             self.batch.as_ref().and_then(|it| Some((STEP.captures(line)?, it)))
         {
-            self.run.rows.push(Row::of_step(batch, found[1].parse()?, Some(found[2].parse()?)));
+            self.add(Row::of_step(batch, found[1].parse()?, Some(found[2].parse()?)))?;
         } else if !self.read_heading(number, line)? {
             self.read_results(number, line, false)?;
         }
         Ok(())
+    }
+
+    fn add(&mut self, row: Row) -> Result<()> {
+        if self.run.rows.is_empty() {
+            self.tally.add_run()?;
+        }
+        self.run.rows.push(row);
+        self.tally.add_row()
     }
 
     /// Returns whether the line is part of one.
@@ -125,8 +143,17 @@ impl Reader {
             // Rank 0 comes first, so it also ends a run that failed before its first row.
             let earlier_ranks = self.heading().ranks.filter(|_| rank > 0);
             self.run_hosts.retain(|_| rank > 0);
-            self.run_hosts.insert(found[2].into());
-            self.hosts.insert(found[2].into());
+            self.run_hosts.insert(found[3].into());
+            self.hosts.insert(found[3].into());
+            self.groups.retain(|_| rank > 0);
+            self.groups.extend(found.get(2).map(|group| group.as_str().into()));
+            self.run.facts.set(facts::GROUPS, self.groups.len().max(1));
+            if let (0, Some(model)) = (rank, found.get(4)) {
+                self.run.facts.set(
+                    facts::GPU,
+                    Vec::from_iter(model.as_str().split_whitespace().take(WORDS_OF_A_ROW)).join(" "),
+                );
+            }
             self.run.ranks = earlier_ranks.max(Some(rank as usize + 1));
             self.run.hosts = Some(self.run_hosts.len());
         } else if let Some(found) = TEST_NAME.captures(line) {
@@ -134,9 +161,19 @@ impl Reader {
             run.test = Some(found[1].into());
         } else if let Some(found) = BRAID_PERF.captures(line) {
             self.heading().networks = [found[1].into()].into();
-            self.run.setting = Some(found[2].replace(char::is_control, " "));
+            self.run.facts.set(facts::CHANNELS, &found[2]);
+            self.run.setting = Some(found[3].replace(char::is_control, " "));
+        } else if SETTINGS.is_match(line) {
+            self.heading().facts.remove(facts::BLOCKING);
+            self.run.facts.read_settings(line);
+        } else if let Some(found) = BLOCKING.captures(line) {
+            let mode = found.get(1).map_or(1, |words| if words.as_str() == "iteration" { 3 } else { 2 });
+            self.heading().facts.set(facts::BLOCKING, mode);
+        } else if let Some(found) = DATA.captures(line) {
+            self.heading().facts.set(facts::DATA, &found[1]);
         } else if let Some(found) = MODEL.captures(line) {
             self.heading().test = Some(found[1].replace(char::is_control, " "));
+            self.run.facts.read_settings(&line[found.get_match().end()..]);
             self.batch = Some(found[2].into());
         } else if line.contains("algbw") {
             ensure!(!line.contains("cputime"), "line {number}: {NO_TIME}");
@@ -175,8 +212,8 @@ impl Reader {
 
     fn read_results(&mut self, number: usize, text: &str, starts_row: bool) -> Result<()> {
         let Some(open) = &mut self.open else { return Ok(()) };
-        let words: Vec<_> = text.split_whitespace().collect();
-        let (mut at, size) = (0, open.row.size.unwrap_or(0));
+        let words: Vec<_> = text.split_whitespace().take(WORDS_OF_A_ROW).collect();
+        let (mut at, size, mut complete) = (0, open.row.size.unwrap_or(0), None);
         while open.halves < 2 && at < words.len() {
             let Some((time_us, bus_bw, errors)) = results(&words[at..], size, self.in_milliseconds) else {
                 if starts_row && at == 0 {
@@ -189,11 +226,11 @@ impl Reader {
             ensure!(errors < 1.0, "line {number}: the run had {errors} wrong results");
             if open.halves == 0 && size > 0 {
                 (open.row.sample.time_us, open.row.sample.speed) = (time_us, bus_bw);
-                self.run.rows.push(open.row.clone());
+                complete = Some(open.row.clone());
             }
             (open.halves, at) = (open.halves + 1, at + 4);
         }
-        Ok(())
+        complete.map_or(Ok(()), |row| self.add(row))
     }
 }
 
@@ -214,6 +251,10 @@ fn results(words: &[&str], size: usize, in_milliseconds: bool) -> Option<(f64, f
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(text: &str) -> Result<Vec<Run>> {
+        super::parse(text, &mut Tally::default())
+    }
 
     fn only_row(text: &str) -> (usize, f64, f64) {
         let runs = parse(text).unwrap_or_else(|error| panic!("{error}: {text}"));

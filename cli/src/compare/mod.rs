@@ -1,6 +1,8 @@
 //! `braid compare`: several transports side by side, as a table of ratios and a chart.
 
 mod chart;
+mod conclusion;
+mod facts;
 mod json;
 pub mod live;
 mod log;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use braid_testkit::network::Counts;
 use serde::{Deserialize, Serialize};
 
+use super::conclusion::conclude;
 use crate::size;
 
 /// One run's result at one size.
@@ -40,6 +41,8 @@ pub enum Reference {
 pub struct Results {
     pub transports: Vec<String>,
     pub reference: Reference,
+    /// The transport that the closing sentence is about.
+    pub subject: usize,
     pub groups: Vec<Group>,
 }
 
@@ -119,11 +122,11 @@ impl Results {
         let names: Vec<_> = transports.iter().map(|name| name.to_lowercase()).collect();
         let subject = names.iter().position(|name| name == "braid");
         let subject = subject.or(names.iter().position(|name| name.starts_with("braid"))).unwrap_or(0);
-        Self { transports, reference: Reference::Subject(subject), groups: Vec::new() }
+        Self { transports, reference: Reference::Subject(subject), subject, groups: Vec::new() }
     }
 
     pub fn add(&mut self, title: &str, size: Option<usize>, transport: usize, sample: Sample) {
-        let index = self.groups.iter().position(|group| group.title == title).unwrap_or_else(|| {
+        let index = self.groups.iter().rposition(|group| group.title == title).unwrap_or_else(|| {
             self.groups.push(Group { title: title.into(), points: BTreeMap::new() });
             self.groups.len() - 1
         });
@@ -226,6 +229,7 @@ impl Results {
                 text += &format!("# {:>10}: {:width$}  {counts}\n", "switch", line.transport);
             }
         }
+        text.extend(conclude(&lines, self.subject).map(|sentence| format!("# {sentence}\n")));
         text
     }
 }

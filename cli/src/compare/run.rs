@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use anyhow::{Result, ensure};
+
+use super::facts::Facts;
 use super::results::Sample;
 
 /// Bandwidths are printed to a hundredth.
@@ -31,12 +34,39 @@ pub struct Run {
     pub hosts: Option<usize>,
     /// What `braid perf` says carried the traffic.
     pub setting: Option<String>,
+    pub facts: Facts,
     /// The transports that it says it used.
     pub networks: BTreeSet<String>,
     /// Its name, in a file that compares several.
     pub transport: Option<String>,
     pub rows: Vec<Row>,
     pub finished: bool,
+}
+
+/// Counts what is read from all the files, so that tabulating it takes bounded time and memory.
+#[derive(Default)]
+pub struct Tally {
+    runs: usize,
+    rows: usize,
+}
+
+impl Tally {
+    /// Every run is held against every other.
+    const MAX_RUNS: usize = 5000;
+    /// Five runs of the longest sweep that `braid perf` takes. A row costs about 1 KiB.
+    const MAX_ROWS: usize = 500_000;
+
+    pub fn add_run(&mut self) -> Result<()> {
+        self.runs += 1;
+        ensure!(self.runs <= Self::MAX_RUNS, "the files hold over {} runs", Self::MAX_RUNS);
+        Ok(())
+    }
+
+    pub fn add_row(&mut self) -> Result<()> {
+        self.rows += 1;
+        ensure!(self.rows <= Self::MAX_ROWS, "the files hold over {} results", Self::MAX_ROWS);
+        Ok(())
+    }
 }
 
 impl Row {
@@ -55,12 +85,5 @@ impl Run {
         let edge =
             |sign: f64| (row.sample.speed + sign * ROUNDING / 2.0) / rate * (1.0 + sign * FACTOR_TOLERANCE);
         Some(edge(-1.0)..=edge(1.0))
-    }
-
-    /// Whether both could be of one test, by their figures.
-    pub fn resembles(&self, other: &Self) -> bool {
-        let factors = self.bus_factor().zip(other.bus_factor());
-        self.ranks.zip(other.ranks).is_none_or(|(ours, theirs)| ours == theirs)
-            && factors.is_some_and(|(a, b)| a.start() <= b.end() && b.start() <= a.end())
     }
 }

@@ -1,5 +1,6 @@
 //! How the processes of a benchmark start, find each other and end together.
 
+pub mod cores;
 mod hub;
 pub mod launcher;
 pub mod memory;

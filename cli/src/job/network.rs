@@ -3,10 +3,11 @@
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use braid_testkit::network::{PRESETS, Preset, Profile};
+use braid_testkit::network::{CLOUDS, Preset, Profile};
 use clap::builder::PossibleValue;
 use clap::{ValueEnum, value_parser};
 
+use super::cores::SlowedClock;
 use super::launcher::Placement;
 
 /// A value of `--net`.
@@ -28,7 +29,7 @@ impl Kind {
 impl ValueEnum for Kind {
     fn value_variants<'a>() -> &'a [Self] {
         static KINDS: LazyLock<Vec<Kind>> =
-            LazyLock::new(|| [Kind::Host].into_iter().chain(PRESETS.iter().map(Kind::Emulated)).collect());
+            LazyLock::new(|| [Kind::Host].into_iter().chain(Preset::all().map(Kind::Emulated)).collect());
         &KINDS
     }
 
@@ -49,6 +50,9 @@ pub struct Network {
     pub description: String,
     /// None if nothing is emulated.
     pub profile: Option<Profile>,
+    pub is_cloud: bool,
+    /// The ranks' clock. The description is as they see the network, and the profile as it really is.
+    pub clock: Option<SlowedClock>,
 }
 
 #[derive(clap::Args)]
@@ -82,13 +86,23 @@ fn rank_and_rate(text: &str) -> Result<(usize, u32), &'static str> {
 }
 
 impl Changes {
-    pub fn networks(&self, kinds: &[Kind], placement: &Placement) -> Result<Vec<Network>> {
+    pub fn networks(
+        &self,
+        kinds: &[Kind],
+        placement: &Placement,
+        clock: Option<SlowedClock>,
+    ) -> Result<Vec<Network>> {
         let (ranks, is_local) = (placement.ranks(), matches!(placement, Placement::Local(_)));
         let unemulated = if is_local { "within one host" } else { "host network" };
         ensure!(
             is_local || kinds.iter().all(|&kind| kind == Kind::Host),
             "an emulated network starts its own ranks: use it with --ranks, not under a launcher"
         );
+        ensure!(
+            is_local || clock.is_none(),
+            "--cores starts its own ranks: use it with --ranks, not under a launcher"
+        );
+        let cores = clock.map(|clock| format!(", {}", clock.describe())).unwrap_or_default();
         let changes = !self.set.is_empty() || self.slower > 1 || self.slow_host.is_some();
         ensure!(
             !changes || kinds.iter().any(|&kind| kind != Kind::Host),
@@ -97,13 +111,21 @@ impl Changes {
         let network = |&kind: &Kind| {
             let name = kind.name();
             let Kind::Emulated(preset) = kind else {
-                return Ok(Network { name, description: unemulated.into(), profile: None });
+                let description = format!("{unemulated}{cores}");
+                return Ok(Network { name, description, profile: None, is_cloud: false, clock });
             };
+            let is_cloud = CLOUDS.contains(preset);
+            ensure!(
+                !is_cloud || clock.is_some(),
+                "--net {name} is faster than the emulator: it needs --cores, such as 12"
+            );
             let profile = self.apply(&preset.profile, ranks).with_context(|| format!("--net {name}"))?;
             let figures = profile.describe();
             let colon = if figures.is_empty() { "" } else { ": " };
-            let description = format!("emulated {name} network{colon}{figures}");
-            Ok(Network { name, description, profile: Some(profile) })
+            let description = format!("emulated {name} network{colon}{figures}{cores}");
+            let dilation = clock.map_or(1, |clock| clock.dilation);
+            let profile = profile.dilated(dilation).with_context(|| format!("--net {name}"))?;
+            Ok(Network { name, description, profile: Some(profile), is_cloud, clock })
         };
         kinds.iter().map(network).collect()
     }

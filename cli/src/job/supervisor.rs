@@ -13,6 +13,7 @@ use braid_testkit::process::Ranks;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::cores::SlowedClock;
 use super::launcher::{DEFAULT_PORT, Placement, Seat};
 use super::network::Network;
 use super::team::{Team, Terms};
@@ -80,12 +81,16 @@ pub fn supervise(
     adjust: impl Fn(&mut Command),
 ) -> Result<bool> {
     let program = std::env::current_exe().context("cannot find this program's file")?;
+    let clock = network.clock.map(SlowedClock::start).transpose()?;
     let command = |seat: Seat, stdin: Option<(Stdin, OwnedFd)>| -> Result<Command> {
         let quiet = seat.rank > 0 && matches!(placement, Placement::Local(_));
         let (stdin, socket) = stdin.unzip();
         let mut command = Command::new(&program);
         command.arg(subcommand).arg(serde_json::to_string(&(Ticket { seat, quiet, stdin }, task))?);
         command.stdin(socket.map_or(Stdio::null(), Stdio::from));
+        if let Some(clock) = &clock {
+            clock.apply(&mut command);
+        }
         adjust(&mut command);
         Ok(command)
     };

@@ -98,9 +98,9 @@ impl Content {
 }
 
 pub fn random() -> Vec<u8> {
-    let mut bytes = vec![0; RANDOM_BYTES];
-    fastrand::Rng::with_seed(0).fill(&mut bytes);
-    bytes
+    let words: Vec<_> =
+        (1..=(RANDOM_BYTES / size_of::<u64>()) as u64).map(|index| mix(index).to_le_bytes()).collect();
+    words.into_flattened()
 }
 
 /// What Braid's codec leaves of `bytes`, as a share of them.
@@ -164,10 +164,8 @@ impl Pool {
         self.parts.iter().map(|part| compressed_share(&self.bytes()[part.clone()])).collect()
     }
 
-    pub fn checksum(&self) -> u32 {
-        let mut crc = flate2::Crc::new();
-        crc.update(self.bytes());
-        crc.sum()
+    pub fn checksum(&self) -> u64 {
+        self.bytes().as_chunks().0.iter().fold(0, |sum, word| mix(sum ^ u64::from_le_bytes(*word)))
     }
 }
 

@@ -22,8 +22,9 @@ mod workload;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use crate::job::cores;
 use crate::job::launcher::{self, Placement};
 use crate::job::network::{self, Kind, Network};
 use crate::job::supervisor::{Ticket, supervise};
@@ -62,13 +63,17 @@ pub struct Setup {
     content: data::Flags,
     #[command(flatten)]
     emulation: network::Changes,
+    #[command(flatten)]
+    pub cores: cores::Flags,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { mut workload, plugin, net, json, setup } = args;
     let (placement, networks) = setup.place(&mut workload, &[net])?;
-    let network = networks[0].description.clone();
-    let benchmark = Benchmark { workload, plugin, settings: setup.settings, network, json, in_place: true };
+    let (network, dilation) =
+        (networks[0].description.clone(), networks[0].clock.map(|clock| clock.dilation));
+    let benchmark =
+        Benchmark { workload, plugin, settings: setup.settings, network, dilation, json, in_place: true };
     if let Placement::Seated(seat) = placement {
         return rank::serve(Ticket::of_launcher(seat), &benchmark);
     }
@@ -90,7 +95,8 @@ impl Setup {
         if let Placement::Local(ranks) = placement {
             workload.ensure_room(self.settings.shape(0, ranks), ranks)?;
         }
-        let networks = self.emulation.networks(kinds, &placement)?;
+        ensure!(self.cores.busy == 0 || self.cores.cores.is_some(), "--busy needs --cores");
+        let networks = self.emulation.networks(kinds, &placement, self.cores.clock(placement.ranks()))?;
         Ok((placement, networks))
     }
 }

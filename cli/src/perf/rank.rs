@@ -15,6 +15,7 @@ use super::report::{Document, RankInfo, Report};
 use super::settings::Settings;
 use super::sweep;
 use super::workload::{Kind, Workload};
+use crate::job::cores;
 use crate::job::supervisor::{Assignment, Ticket};
 use crate::job::team::Team;
 use crate::plugin::{Choice, Net};
@@ -30,6 +31,8 @@ pub struct Benchmark {
     pub settings: Settings,
     /// Says in words what carries the traffic.
     pub network: String,
+    /// How many times slower the clock runs, if it is slowed.
+    pub dilation: Option<u32>,
     pub json: Option<PathBuf>,
     /// Whether to fill nccl-tests' in-place columns too.
     pub in_place: bool,
@@ -45,7 +48,9 @@ pub fn serve(ticket: Ticket, benchmark: &Benchmark) -> Result<ExitCode> {
     let Benchmark { workload, plugin, settings, in_place, .. } = benchmark;
     let channels = (settings.channels, settings.shape(0, 0).channels_per_peer);
     let work = serde_json::to_string(&(VERSION, workload, channels, in_place))?;
-    let (team, emulator) = ticket.join(&plugin.environment, work, Duration::from_secs(settings.timeout))?;
+    // The kernel times out a silent rank by the real clock, and heartbeats follow the slowed one.
+    let timeout = Duration::from_secs(settings.timeout) * benchmark.dilation.unwrap_or(1);
+    let (team, emulator) = ticket.join(&plugin.environment, work, timeout)?;
     let passed = team.or_abort(take_part(benchmark, &team, emulator))?;
     team.leave()?;
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -87,6 +92,9 @@ fn measure(
     pool: &Pool,
     mut report: Report,
 ) -> Result<bool> {
+    if benchmark.dilation.is_some() {
+        cores::start_charging()?;
+    }
     match benchmark.workload.kind() {
         Kind::Sweep(collective, sweep) => {
             sweep::Run { sweep, collective, shape, team, engine, pool, in_place: benchmark.in_place }

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Context, Result};
 use clap::value_parser;
 use serde::{Deserialize, Serialize};
 
 use super::plan::Shape;
+use crate::plugin::{Choice, Source, find_libnccl};
 
 /// NCCL's own limit.
 const MAX_CHANNELS: i64 = 64;
@@ -31,6 +33,19 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Fails if a transport's library is missing, which a comparison would otherwise learn minutes in.
+    pub fn find(&self, plugin: &Choice) -> Result<()> {
+        match &plugin.source {
+            Source::Socket => find_libnccl(self.libnccl.as_deref()),
+            // The loader searches for a bare name.
+            Source::Library(path) if path.components().count() > 1 => path
+                .metadata()
+                .map(drop)
+                .with_context(|| format!("cannot load the plugin {}", path.display())),
+            Source::Library(_) | Source::Braid => Ok(()),
+        }
+    }
+
     pub(super) fn shape(&self, rank: usize, ranks: usize) -> Shape {
         let channels_per_peer = self.channels_per_peer.min(self.channels).into();
         Shape { rank, ranks, channels: self.channels.into(), channels_per_peer }

@@ -31,6 +31,17 @@ pub struct Choice {
     pub environment: Vec<(String, String)>,
 }
 
+impl Choice {
+    pub fn is_stock_socket(&self) -> bool {
+        let is_tuning = |(name, _): &(String, String)| name == SOCKET_THREADS || name == SOCKETS_PER_THREAD;
+        self.source == Source::Socket && !self.environment.iter().any(is_tuning)
+    }
+}
+
+pub fn socket_tuning(threads: u32, sockets: u32) -> Vec<(String, String)> {
+    vec![(SOCKET_THREADS.into(), threads.to_string()), (SOCKETS_PER_THREAD.into(), sockets.to_string())]
+}
+
 impl FromStr for Choice {
     type Err = String;
 
@@ -71,8 +82,7 @@ fn source(name: &str) -> Result<(Source, Vec<(String, String)>), String> {
             (Ok(threads @ 1..=MAX_SOCKET_THREADS), Ok(sockets @ 1..=MAX_SOCKETS))
                 if threads * sockets <= MAX_SOCKETS =>
             {
-                let tuning = [(SOCKET_THREADS, threads), (SOCKETS_PER_THREAD, sockets)];
-                Ok((Source::Socket, tuning.map(|(name, value)| (name.into(), value.to_string())).into()))
+                Ok((Source::Socket, socket_tuning(threads, sockets)))
             }
             _ => {
                 Err(format!("NCCL takes 1 to {MAX_SOCKET_THREADS} threads and {MAX_SOCKETS} sockets in all"))

@@ -4,12 +4,13 @@
 //! they yield a [`Receiver`] and a [`Sender`]. No call blocks, so one thread can drive both ends.
 
 mod choice;
+mod cloud;
 mod log;
 mod outcome;
 mod pipe;
 
 use std::ffi::c_int;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use braid_ffi::{NET_HANDLE_BYTES, NET_SUCCESS, NET_UNSET, net_result};
@@ -17,7 +18,8 @@ use braid_testkit::table::{Device, Init, Opaque, Table};
 use braid_testkit::{libnccl, library};
 
 use crate::launch::{TRANSPORT, libnccl::of_python, variables::Variables};
-pub use choice::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD, Source};
+pub use choice::{Choice, SOCKET_THREADS, SOCKETS_PER_THREAD, Source, socket_tuning};
+pub use cloud::Cloud;
 use outcome::{check, object};
 pub use pipe::{Receiver, Sender, Window};
 
@@ -37,12 +39,21 @@ extern "C" fn ignore_event(_: *mut Opaque, _: c_int, _: Opaque, _: i64, _: Opaqu
     NET_SUCCESS
 }
 
+/// Fails if there is no library to take NCCL's own transport from.
+pub fn find_libnccl(given: Option<&Path>) -> Result<()> {
+    libnccl::find(libnccl_path(given).as_deref())
+}
+
+fn libnccl_path(given: Option<&Path>) -> Option<PathBuf> {
+    given.map(Into::into).or_else(of_python)
+}
+
 impl Net {
     /// Loads and initialises a transport. `abi` applies to a library, `libnccl` to Socket.
     pub fn load(source: &Source, abi: Option<u32>, libnccl: Option<&Path>) -> Result<Self> {
         let (table, abi) = match source {
             Source::Braid => (Table::V12(&nccl_net_braid::abi::ncclNetPlugin_v12.0), 12),
-            Source::Socket => libnccl::socket(libnccl.map(Into::into).or_else(of_python).as_deref())?,
+            Source::Socket => libnccl::socket(libnccl_path(libnccl).as_deref())?,
             Source::Library(path) => library::exported_table(path, abi)?,
         };
         let init = Init {

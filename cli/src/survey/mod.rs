@@ -76,7 +76,7 @@ fn status(passed: bool) -> ExitCode {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let placement = args.placement.placement()?;
-    let network = args.emulation.networks(&[args.net], &placement)?.remove(0);
+    let network = args.emulation.networks(&[args.net], &placement, None)?.remove(0);
     match placement {
         Placement::Seated(seat) => serve(Ticket::of_launcher(seat), &args.plan),
         Placement::Local(_) => supervise("surveyor", &args.plan, &placement, &network, |_| {}).map(status),

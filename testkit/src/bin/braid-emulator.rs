@@ -1,6 +1,7 @@
 //! The emulator as a program, for the referee.
 
 use std::io::{stdin, stdout};
+use std::num::NonZeroU32;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -10,7 +11,8 @@ use serde_json::json;
 const USAGE: &str = "usage:
   braid-emulator show NETWORKS [FIELD=VALUE...]   describe `all`, `fabrics` or a comma-separated list
   braid-emulator run NETWORK HOSTS LOW-HIGH [FIELD=VALUE...]
-      make the hosts, and obey standard input until it ends; resets hit only those ports";
+      make the hosts, and obey standard input until it ends; resets hit only those ports
+A last change of dilation=N gives the real network for ranks whose clock runs N times slower.";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -29,7 +31,12 @@ fn main() -> ExitCode {
 }
 
 fn profile(name: &str, changes: &[String]) -> Result<Profile> {
-    let profile = Preset::named(name)?.profile.changed(changes)?;
+    let preset = &Preset::named(name)?.profile;
+    let profile =
+        match changes.split_last().and_then(|(last, rest)| Some((last.strip_prefix("dilation=")?, rest))) {
+            Some((dilation, rest)) => preset.changed(rest)?.dilated(dilation.parse::<NonZeroU32>()?.get())?,
+            None => preset.changed(changes)?,
+        };
     if let Err(error) = profile.validate(2) {
         bail!("{name}: {error}");
     }

@@ -12,5 +12,5 @@ mod switch;
 
 pub use emulator::{Counts, Emulator};
 pub use host::{Flow, Host};
-pub use profile::{Fault, PRESETS, Preset, Profile};
+pub use profile::{CLOUDS, Fault, PRESETS, Preset, Profile};
 pub use shaper::Shaper;

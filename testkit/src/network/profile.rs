@@ -127,10 +127,28 @@ pub static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
     .into()
 });
 
+/// A cloud's own rates. Only ranks on a slowed clock can fill them, so no group of networks has them.
+pub static CLOUDS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
+    let zone = &PRESETS.iter().find(|preset| preset.name == "zone").expect("it is listed").profile;
+    let cloud =
+        |link_mbit, flow_mbit| Profile { link_mbit, flow_mbit, rtt_us: 60, buffer_kib: 4096, ..zone.clone() };
+    [
+        ("cloud", "100 Gbit/s behind a switch; needs --cores", cloud(100_000, 0)),
+        ("cloud25", "25 Gbit/s behind a switch; needs --cores", cloud(25_000, 0)),
+        ("cloudcap", "Cloud, and each flow is queued to 10 Gbit/s", cloud(100_000, 10_000)),
+    ]
+    .map(|(name, about, profile)| Preset { name, about, profile })
+    .into()
+});
+
 impl Preset {
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        PRESETS.iter().chain(CLOUDS.iter())
+    }
+
     pub fn named(name: &str) -> Result<&'static Self> {
-        PRESETS.iter().find(|preset| preset.name == name).with_context(|| {
-            let names: Vec<_> = PRESETS.iter().map(|preset| preset.name).collect();
+        Self::all().find(|preset| preset.name == name).with_context(|| {
+            let names: Vec<_> = Self::all().map(|preset| preset.name).collect();
             format!("no network {name:?}; there are {}", names.join(", "))
         })
     }
@@ -176,6 +194,14 @@ impl Profile {
             *mbit /= divisor;
         }
         Ok(self)
+    }
+
+    /// The real network that looks like this one to a clock that runs `dilation` times slower.
+    pub fn dilated(self, dilation: u32) -> Result<Self> {
+        let slow_host_mbit = self.slow_host_mbit.div_ceil(dilation);
+        let (rtt_us, drift_s) = (self.rtt_us.saturating_mul(dilation), self.drift_s * f64::from(dilation));
+        let slowed = Self { rtt_us, drift_s, slow_host_mbit, ..self }.slower(dilation);
+        slowed.context("the network is too slow for a slowed clock")
     }
 
     /// Refuses a network that cannot be built, or that would not do what its fields say.
