@@ -61,6 +61,15 @@ fn a_cap_on_each_flow_is_found_and_blames_no_host() {
 }
 
 #[test]
+fn slow_paths_are_found_from_two_hosts() {
+    let Some(()) = tun_devices() else { return };
+    let outcome = run(&mut braid("survey --rounds 3 --net hotspot --slower 10 --set buffer_kib=64 --json"));
+    let (findings, _) = findings(&outcome);
+    assert!(findings["paths_are_unequal"] == true && findings["braid_helps"] == true, "{outcome:#?}");
+    assert!(outcome.err.contains("Braid will help here: expect about"), "{outcome:#?}");
+}
+
+#[test]
 fn a_pair_that_cannot_connect_is_named_and_the_rest_are_measured() {
     let Some(()) = namespaces() else { return };
     let rule = filter("ip saddr 10.77.0.2 tcp flags syn reject with tcp reset");

@@ -7,6 +7,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::forecast::Forecast;
 use super::probe::Path;
 use super::schedule::{Doubts, Pair};
 use super::site::Site;
@@ -17,12 +18,6 @@ const DOUBTFUL_SHARE: f64 = 0.8;
 const SLOW_SHARE: f64 = 0.7;
 /// Two sound hosts whose rate stays below this share have a slow path between them.
 const SLOW_PAIR_SHARE: f64 = 0.5;
-/// One flow below this share of many is held back by something other than the link.
-const CAPPED_SHARE: f64 = 0.6;
-/// Paths are unequal if single flows get under this share of the median flow's rate...
-const STRAGGLER_SHARE: f64 = 0.3;
-/// ...or no answer, in this share of the measurements, and at least twice.
-const STRAGGLERS_EXPECTED: f64 = 0.1;
 /// The rest are in the JSON.
 const LINES_SHOWN: usize = 20;
 
@@ -42,17 +37,14 @@ pub struct Findings<'a> {
     hosts: usize,
     round_trip_us: f64,
     mtu: f64,
-    one_flow_mbit: f64,
-    many_flows_mbit: f64,
-    flows_are_capped: bool,
-    paths_are_unequal: bool,
-    braid_helps: bool,
+    #[serde(flatten)]
+    forecast: Forecast,
     notes: Vec<String>,
     paths: &'a [Path],
 }
 
 /// The upper one, so that of two the better sets the standard.
-fn median(values: impl Iterator<Item = f64>) -> f64 {
+pub fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied().unwrap_or_default()
@@ -177,22 +169,8 @@ impl<'a> Findings<'a> {
             sound.retain(|path| !is_suspect(path.from) && !is_suspect(path.to));
         }
         let usual = |figure: fn(&Path) -> f64| median(sound.iter().map(|path| figure(path)));
-        let (one, many) = (usual(|path| path.one_flow_mbit), usual(|path| path.many_flows_mbit));
-        let stragglers =
-            sound.iter().filter(|it| it.dead_flows > 0 || it.one_flow_mbit < STRAGGLER_SHARE * one).count();
-        let paths_are_unequal =
-            stragglers > 1 && stragglers as f64 >= STRAGGLERS_EXPECTED * sound.len() as f64;
-        let flows_are_capped = one < CAPPED_SHARE * many;
-        let mut notes = Vec::new();
-        notes.extend(flows_are_capped.then(|| {
-            format!(
-                "One flow gets {:.0}% of the link: there is a cap on each flow or path, or on its window.",
-                100.0 * one / many
-            )
-        }));
-        notes.extend(paths_are_unequal.then(|| {
-            format!("Paths are unequal: a flow was far slower than the rest, or dead, in {stragglers} of {} tries.", sound.len())
-        }));
+        let forecast = Forecast::of(sites, &sound);
+        let mut notes = forecast.notes.clone();
         notes.extend(slow);
         let suspect = |(rank, reason): (usize, _)| Suspect {
             rank,
@@ -204,33 +182,18 @@ impl<'a> Findings<'a> {
             hosts: hosts.len(),
             round_trip_us: usual(|path| path.round_trip_us as f64),
             mtu: usual(|path| path.mtu.into()),
-            one_flow_mbit: one,
-            many_flows_mbit: many,
-            flows_are_capped,
-            paths_are_unequal,
-            braid_helps: flows_are_capped || paths_are_unequal,
+            forecast,
             notes,
             suspects: reasons.into_iter().map(suspect).collect(),
             paths,
-        }
-    }
-
-    fn advice(&self) -> &'static str {
-        match (self.paths_are_unequal, self.flows_are_capped) {
-            (true, _) => {
-                "Braid will help here, since it goes round slow paths, which no tuning of NCCL's Socket does."
-            }
-            (_, true) => {
-                "Braid will help here over NCCL's Socket as shipped, and be about level with one tuned to many sockets."
-            }
-            _ => "Braid will be no faster here than NCCL's Socket, since one flow fills the link.",
         }
     }
 }
 
 impl fmt::Display for Findings<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { hosts, round_trip_us, mtu, one_flow_mbit, many_flows_mbit, .. } = self;
+        let Self { hosts, round_trip_us, mtu, forecast, .. } = self;
+        let Forecast { one_flow_mbit, many_flows_mbit, .. } = forecast;
         if self.paths.iter().any(|path| path.error.is_none()) {
             writeln!(
                 f,
@@ -238,7 +201,7 @@ impl fmt::Display for Findings<'_> {
                 round_trip_us / 1e3
             )?;
             self.notes.iter().take(LINES_SHOWN).try_for_each(|note| writeln!(f, "{note}"))?;
-            writeln!(f, "{}", self.advice())?;
+            writeln!(f, "{forecast}")?;
         }
         self.suspects
             .iter()
@@ -259,17 +222,7 @@ mod tests {
 
     /// Surveys made-up hosts, on which `change` has the last word on each measurement.
     fn survey<T>(count: usize, change: impl Fn(usize, &mut Path), look: impl Fn(Findings) -> T) -> T {
-        let site = |rank| Site {
-            rank,
-            host: format!("h{rank}"),
-            boot_id: rank.to_string(),
-            interface: "eth0".into(),
-            interface_index: 2,
-            mtu: Some(1500),
-            listener: ([192, 0, 2, 1], 1).into(),
-            token: 0,
-        };
-        let (sites, hosts): (Vec<_>, Vec<_>) = (0..count).map(|rank| (site(rank), rank)).unzip();
+        let (sites, hosts): (Vec<_>, Vec<_>) = (0..count).map(|rank| (Site::made_up(rank), rank)).unzip();
         let pairs = schedule::rounds(&hosts, None).concat().into_iter().flat_map(|(a, b)| [(a, b), (b, a)]);
         let path =
             |(from, to)| Path { from, to, one_flow_mbit: 1000.0, many_flows_mbit: 1000.0, ..Path::default() };
@@ -305,13 +258,8 @@ mod tests {
     }
 
     #[test]
-    fn caps_and_unequal_paths_are_told_apart_and_blame_no_host() {
-        let with = |rate: fn(usize) -> f64| {
-            let look = |it: Findings| (it.flows_are_capped, it.paths_are_unequal, it.suspects.len());
-            survey(6, |number, path| path.one_flow_mbit = rate(number), look)
-        };
-        assert_eq!([with(|_| 600.0), with(|_| 599.0)], [(false, false, 0), (true, false, 0)]);
-        assert_eq!(with(|number| if number < 2 { 100.0 } else { 1000.0 }), (false, false, 0));
-        assert_eq!(with(|number| if number < 4 { 100.0 } else { 1000.0 }), (false, true, 0));
+    fn a_cap_on_each_flow_blames_no_host() {
+        let look = |it: Findings| (it.forecast.flows_are_capped, it.suspects.len());
+        assert_eq!(survey(6, |_, path| path.one_flow_mbit = 100.0, look), (true, 0));
     }
 }

@@ -1,6 +1,7 @@
 //! `braid survey`: measures the network between hosts with plain TCP, and names those that would slow a job.
 
 mod findings;
+mod forecast;
 mod heat_map;
 mod probe;
 mod responder;

@@ -9,7 +9,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::responder::{BLOCK_BYTES, BUFFER_BYTES, Request};
+use super::responder::{BLOCK_BYTES, BUFFER_BYTES, Request, thread_cpu_time};
 use super::site::Site;
 
 /// Longer than a round trip on Earth. Each dial has a new port, and so perhaps another path.
@@ -37,8 +37,12 @@ pub struct Path {
     /// Larger packets than `mtu`, which both hosts allow, are lost without a word.
     pub is_black_hole: bool,
     pub one_flow_mbit: f64,
+    /// The share of a core that the one flow took, at its busier end.
+    pub one_flow_busy: f64,
     pub many_flows_mbit: f64,
-    /// Dials that went unanswered while others got through.
+    /// What each of the many carried.
+    pub flows_mbit: Vec<f64>,
+    /// Dials that went unanswered while others got through, and flows that were reset.
     pub dead_flows: usize,
 }
 
@@ -46,6 +50,16 @@ impl Path {
     pub fn mbit(&self) -> f64 {
         self.one_flow_mbit.max(self.many_flows_mbit)
     }
+}
+
+/// What one flow did while it was timed.
+struct Stream {
+    mbit: f64,
+    busy: f64,
+}
+
+fn to_a_tenth(value: f64) -> f64 {
+    (value * 10.0).round() / 10.0
 }
 
 struct Probe {
@@ -105,10 +119,15 @@ impl Probe {
             (path.mtu, path.is_black_hole) = (self.mtu.unwrap_or(path.mtu), self.mtu.is_some());
         }
         let warm_up = LEAST_WARM_UP.max(WARM_UP_ROUND_TRIPS * round_trip);
-        path.one_flow_mbit = self.mbit(vec![self.dial_patiently(&mut path.dead_flows)?], warm_up);
+        let one = vec![self.dial_patiently(&mut path.dead_flows)?];
+        if let Some(Stream { mbit, busy }) = self.time(one, warm_up, &mut path.dead_flows).pop() {
+            (path.one_flow_mbit, path.one_flow_busy) = (to_a_tenth(mbit), busy);
+        }
         let many: Vec<_> = side_by_side(0..flows, |_| self.dial()).into_iter().flatten().collect();
         path.dead_flows += flows - many.len();
-        path.many_flows_mbit = self.mbit(many, warm_up);
+        let many = self.time(many, warm_up, &mut path.dead_flows);
+        path.flows_mbit = many.iter().map(|stream| to_a_tenth(stream.mbit)).collect();
+        path.many_flows_mbit = to_a_tenth(many.iter().fold(0.0, |sum, stream| sum + stream.mbit));
         if path.mbit() > 0.0 {
             Ok(())
         } else {
@@ -166,25 +185,33 @@ impl Probe {
         largest.ok_or_else(|| io::Error::other("small packets pass, and those of any usual MTU are lost"))
     }
 
-    /// What the flows carry together, as the receiver counts it.
-    fn mbit(&self, streams: Vec<TcpStream>, warm_up: Duration) -> f64 {
+    /// What each flow carries beside the others, as the receiver counts it.
+    fn time(&self, streams: Vec<TcpStream>, warm_up: Duration, dead_flows: &mut usize) -> Vec<Stream> {
         // No flow sends until all have asked, or a request could be lost behind the others' bytes.
         let ready = side_by_side(streams, |it| self.ask(&it, Request::Sink { warm_up }).map(|_| it));
         let ready: Vec<_> = ready.into_iter().flatten().collect();
         // The receiver's clock starts at the first byte, so each flow sends one before any can fill a queue.
         ready.iter().for_each(|mut stream| _ = stream.write_all(&[0]));
         let (until, buffer) = (Instant::now() + 3 * warm_up, vec![0; BUFFER_BYTES]);
-        let counts = side_by_side(ready, |mut stream| -> io::Result<u64> {
+        let outcomes = side_by_side(ready, |mut stream| -> io::Result<Stream> {
             stream.set_write_timeout(Some(TICK))?;
+            let cpu = thread_cpu_time()?;
             let goes_on =
                 |written: io::Result<_>| written.err().is_none_or(|it| it.kind() == ErrorKind::WouldBlock);
             while Instant::now() < until && goes_on(stream.write(&buffer)) {}
-            let mut count = [0; 8];
+            let (sending, mut answer) = (thread_cpu_time()? - cpu, [[0; 8]; 2]);
             stream.set_read_timeout(Some(COUNT_PATIENCE))?;
-            stream.read_exact(&mut count).map(|()| u64::from_le_bytes(count))
+            stream.read_exact(answer.as_flattened_mut())?;
+            let [bytes, receiving_ns] = answer.map(u64::from_le_bytes);
+            Ok(Stream {
+                mbit: bytes as f64 * 8e-6 / (2 * warm_up).as_secs_f64(),
+                busy: sending.max(Duration::from_nanos(receiving_ns)).div_duration_f64(3 * warm_up),
+            })
         });
-        let bytes: f64 = counts.into_iter().flatten().map(|count| count as f64).sum();
-        (bytes * 8e-6 / (2 * warm_up).as_secs_f64() * 10.0).round() / 10.0
+        // An answer that is merely late says nothing of the path.
+        let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+        *dead_flows += errors.filter(|error| error.kind() != ErrorKind::WouldBlock).count();
+        outcomes.into_iter().flatten().collect()
     }
 }
 

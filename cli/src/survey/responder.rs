@@ -5,6 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
+
 /// Several packets of any MTU, and less than TCP's first window of jumbo ones.
 pub const BLOCK_BYTES: usize = 32 << 10;
 pub const BUFFER_BYTES: usize = 256 << 10;
@@ -19,7 +21,8 @@ pub enum Request {
     Ping,
     /// [`BLOCK_BYTES`] follow.
     Block,
-    /// A stream follows. The bytes of it that arrive in twice `warm_up`, after `warm_up`, are answered too.
+    /// A stream follows. The bytes of it that arrive in twice `warm_up`, after `warm_up`, are answered too,
+    /// and then the nanoseconds of CPU time that receiving took.
     Sink {
         warm_up: Duration,
     },
@@ -72,9 +75,14 @@ fn answer(mut stream: &TcpStream, token: u64) -> io::Result<()> {
     }
 }
 
+pub fn thread_cpu_time() -> io::Result<Duration> {
+    Ok(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into())
+}
+
 fn sink(mut stream: &TcpStream, warm_up: Duration) -> io::Result<()> {
     stream.peek(&mut [0])?;
     let (started, mut buffer, mut counted) = (Instant::now(), vec![0; BUFFER_BYTES], 0_u64);
+    let cpu = thread_cpu_time()?;
     stream.set_read_timeout(Some(TICK))?;
     while started.elapsed() < 3 * warm_up {
         match stream.read(&mut buffer) {
@@ -86,7 +94,8 @@ fn sink(mut stream: &TcpStream, warm_up: Duration) -> io::Result<()> {
             _ => {}
         }
     }
-    stream.write_all(&counted.to_le_bytes())?;
+    let spent = (thread_cpu_time()? - cpu).as_nanos() as u64;
+    stream.write_all([counted, spent].map(u64::to_le_bytes).as_flattened())?;
     // Closing with bytes unread would reset the flow, and the count with it.
     stream.set_read_timeout(Some(IDLE_LIMIT))?;
     while stream.read(&mut buffer)? > 0 {}

@@ -7,8 +7,10 @@ use anyhow::{Context, Result, anyhow};
 use nccl_net_braid::host::{interfaces, nic};
 use serde::{Deserialize, Serialize};
 
+use crate::job::cores::real_cores;
 use crate::job::team::Member;
 use crate::launch::variables::Variables;
+use crate::plugin::Cloud;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
@@ -19,6 +21,9 @@ pub struct Site {
     pub interface: String,
     pub interface_index: u32,
     pub mtu: Option<u32>,
+    /// Tells what threads NCCL's Socket would have on the interface.
+    pub cloud: Option<Cloud>,
+    pub cpus: usize,
     pub listener: SocketAddr,
     /// Keeps strangers out of a measurement.
     pub token: u64,
@@ -41,6 +46,8 @@ impl Site {
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
                 .unwrap_or(member.hostname.clone()),
             mtu: nic::mtu(&interface),
+            cloud: Cloud::of_interface(&interface.name),
+            cpus: real_cores(),
             interface_index: interface.index,
             interface: interface.name,
             listener: listener.local_addr()?,
@@ -57,5 +64,24 @@ impl Site {
 
     pub fn name(&self) -> String {
         format!("rank {} ({}, {})", self.rank, self.host, self.listener.ip())
+    }
+}
+
+#[cfg(test)]
+impl Site {
+    /// A machine of its own.
+    pub fn made_up(rank: usize) -> Self {
+        Self {
+            rank,
+            host: format!("h{rank}"),
+            boot_id: rank.to_string(),
+            interface: "eth0".into(),
+            interface_index: 2,
+            mtu: Some(1500),
+            cloud: None,
+            cpus: 8,
+            listener: ([192, 0, 2, 1], 1).into(),
+            token: 0,
+        }
     }
 }
