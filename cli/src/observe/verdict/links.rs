@@ -13,7 +13,7 @@ use crate::observe::hosts::{Cluster, Load};
 const SLOW_SHARE: f64 = 0.65;
 /// ...and it is waited for over this share of the time that is spent on it. On a healthy ring the queue
 /// sits before some link by chance, but that link is idle most of the time.
-const BUSY_SHARE: f64 = 0.75;
+const BUSY_SHARE: f64 = 0.6;
 /// A link that carries under this share of what its receiver's busiest does has only small messages,
 /// whose rate says nothing.
 const BULK_SHARE: f64 = 0.1;

@@ -52,7 +52,7 @@ fn all_to_all(change: impl Fn(&mut Path)) -> Vec<Path> {
     paths
 }
 
-/// The first rings were measured on emulated hosts, and the rest are made up.
+/// The rings with irregular numbers were measured on emulated hosts, and the rest are made up.
 #[rustfmt::skip]
 fn cases() -> Vec<Case> {
     let case = |name, expected, paths| Case { name, paths, expected };
@@ -71,6 +71,8 @@ fn cases() -> Vec<Case> {
         case("a slow receiver, whose sender waits least", "slow_link 0", ring(&[[92, 1, 62, 0, 96], [50, 44, 16, 0, 3], [11, 80, 6, 51, 17], [1, 2, 85, 4, 91]])),
         case("a slow sender, which never waits to receive", "slow_link 2", ring(&[[3, 94, 5, 0, 13], [4, 93, 1, 51, 111], [0, 0, 97, 0, 164], [100, 0, 5, 0, 16]])),
         case("a slow receiver that slows the next link too", "slow_link 1", ring(&[[10, 73, 40, 3, 96], [92, 0, 53, 3, 90], [81, 13, 17, 1, 4], [10, 82, 17, 3, 9]])),
+        case("a slow receiver on many flows", "slow_link 0", ring(&[[67, 25, 68, 5, 118], [15, 75, 27, 3, 22], [15, 72, 0, 75, 17], [1, 0, 86, 7, 136]])),
+        case("hosts that are short of processors", "", ring(&[[25, 45, 48, 9, 43], [23, 50, 33, 25, 36], [21, 25, 32, 9, 49], [23, 43, 38, 7, 39]])),
         case("a slow link with no queue", "? 1 2", uneven([1, 1, 1, 1])),
         case("a queue at each end", "? 1 2", uneven([40, 100, 100, 1])),
         case("a queue at one end", "slow_link 2", uneven([30, 100, 100, 1])),

@@ -8,8 +8,9 @@ use crate::observe::hosts::{Cluster, Host};
 
 /// Longer than any pause between the collectives of one step.
 const STALLED_AFTER_S: u64 = 2;
-/// A host is late if its receives wait less than the median host's do, by this share.
-const LATE_SHARE: f64 = 0.25;
+/// A host is late if its receives wait less than the median host's do, by this share. Hosts that
+/// compete for processors differ by a third by chance.
+const LATE_SHARE: f64 = 0.4;
 /// Fewer messages are a collective or two, in which some host is last by chance.
 const FEWEST_MESSAGES: f64 = 100.0;
 
@@ -60,7 +61,8 @@ pub fn lateness(cluster: &Cluster, verdict: &mut Verdict) {
             // A tree's leaf waits less in all, since it has fewer comms.
             && share(host) < (1.0 - LATE_SHARE) * usual_share
             // A host that is backed up posts few receives too, but waits that much longer for its sends...
-            && usual_total - host.load().wait() > margin.max(spared / 2.0)
+            && usual_total - host.load().wait() > spared / 2.0
+            && host.outbound.network <= (1.0 - LATE_SHARE) * host.outbound.comms
             // ...and the next host does not wait for it.
             && awaited > margin / 2.0
     };

@@ -42,13 +42,13 @@ groups:
           receiver:braid_rate:rate5m < on (job_id) group_left () 0.65 * quantile by (job_id) (0.5, receiver:braid_rate:rate5m)
           and sum by (job_id, host) (link:braid_network_wait:rate5m) > on (job_id) group_left ()
             0.25 + quantile by (job_id) (0.5, sum by (job_id, host) (link:braid_network_wait:rate5m))
-          and sum by (job_id, host) (link:braid_network_wait:rate5m) > 3 * sum by (job_id, host) (link:braid_late_wait:rate5m)
+          and sum by (job_id, host) (link:braid_network_wait:rate5m) > 1.5 * sum by (job_id, host) (link:braid_late_wait:rate5m)
       - record: sender:braid_slow:rate5m
         expr: >
           sender:braid_rate:rate5m < on (job_id) group_left () 0.65 * quantile by (job_id) (0.5, sender:braid_rate:rate5m)
           and sum by (job_id, peer) (link:braid_network_wait:rate5m) > on (job_id) group_left ()
             0.25 + quantile by (job_id) (0.5, sum by (job_id, peer) (link:braid_network_wait:rate5m))
-          and sum by (job_id, peer) (link:braid_network_wait:rate5m) > 3 * sum by (job_id, peer) (link:braid_late_wait:rate5m)
+          and sum by (job_id, peer) (link:braid_network_wait:rate5m) > 1.5 * sum by (job_id, peer) (link:braid_late_wait:rate5m)
       - record: link:braid_slow:rate5m
         expr: >
           link:braid_wire_bytes:rate5m / link:braid_network_wait:rate5m
@@ -107,7 +107,7 @@ groups:
       - record: host:braid_receive_wait_share:rate5m
         expr: host:braid_receive_wait:rate5m / (sum by (job_id, host) (braid_peer_comms{direction="receive"}) > 0)
       - record: job:braid_late_margin:rate5m
-        expr: clamp_min(0.25 * quantile by (job_id) (0.5, host:braid_receive_wait:rate5m), 0.25)
+        expr: clamp_min(0.4 * quantile by (job_id) (0.5, host:braid_receive_wait:rate5m), 0.25)
       - record: host:braid_spared_wait:rate5m
         expr: >
           quantile by (job_id) (0.5, host:braid_receive_wait:rate5m) - on (job_id) group_right () host:braid_receive_wait:rate5m
@@ -115,10 +115,12 @@ groups:
       - record: host:braid_late:rate5m
         expr: >
           (quantile by (job_id) (0.5, host:braid_wait:rate5m) - on (job_id) group_right () host:braid_wait:rate5m)
-            > host:braid_spared_wait:rate5m / 2 > on (job_id) group_left () job:braid_late_margin:rate5m
+            > host:braid_spared_wait:rate5m / 2
+          and sum by (job_id, host) (rate(braid_peer_network_wait_seconds_total{direction="send"}[5m]))
+            <= 0.6 * sum by (job_id, host) (braid_peer_comms{direction="send"})
           and sum by (job_id, host) (increase(braid_peer_messages_total{direction="receive"}[5m])) >= 100
           and host:braid_receive_wait_share:rate5m < on (job_id) group_left ()
-            0.75 * quantile by (job_id) (0.5, host:braid_receive_wait_share:rate5m)
+            0.6 * quantile by (job_id) (0.5, host:braid_receive_wait_share:rate5m)
           and on (job_id, host) label_replace(sum by (job_id, peer) (link:braid_late_wait:rate5m), "host", "$1", "peer", "(.*)")
             > on (job_id) group_left () job:braid_late_margin:rate5m / 2
           unless on (job_id) (job:braid_held_up or link:braid_slow:rate5m)
