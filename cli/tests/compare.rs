@@ -176,7 +176,7 @@ fn json_and_gzip_read_as_the_table_does() {
 
 #[test]
 fn braids_own_outputs_are_logs() {
-    for benchmark in ["dlrm --scale 256 -n 2", "reduce -e 4K -n 2"] {
+    for benchmark in ["dlrm --scale 256 -n 2 --data random", "reduce -e 4K -n 2"] {
         let perf = run(&mut braid(&format!("perf {benchmark} -J -"))).passed();
         let outcome = compare(&[("table", perf.err.as_bytes()), ("json", perf.out.as_bytes())]).passed();
         let ratio: f64 = ratios(&outcome)[0].trim_end_matches('x').parse().unwrap();
@@ -205,7 +205,7 @@ fn the_table_of_braid_perf_is_a_log() {
 fn fresh_runs_take_turns_and_their_ratios_follow_from_their_times() {
     let (Some(()), Some(libnccl)) = (namespaces(), libnccl()) else { return };
     let folder = TempDir::new().unwrap();
-    let words = "compare dlrm --scale 256 -n 2 -w 1 --ranks 3 --runs 2 --net host,straggler \
+    let words = "compare dlrm --scale 256 -n 2 -w 1 --ranks 3 --runs 2 --net host,straggler --data random \
                  --plugin braid --plugin socket --svg chart.svg -J out.json";
     let outcome = run(braid(words).env("BRAID_LIBNCCL", libnccl).current_dir(&folder)).passed();
     let progress = outcome.err.lines().filter(|line| line.starts_with('['));
