@@ -362,4 +362,8 @@ impl SharedEndpoint<Buffer> for Locker<'_> {
     fn now(&self) -> Time {
         clock::now()
     }
+
+    fn is_idle(&self) -> bool {
+        self.connection.executor(0).queue.is_empty()
+    }
 }

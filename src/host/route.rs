@@ -57,6 +57,7 @@ pub(crate) struct Planner<'a, F> {
     /// Every address of this host.
     pub all: &'a [Interface],
     pub next_hop: F,
+    pub has_strict_filter: fn(&str) -> bool,
 }
 
 impl<F: Fn(IpAddr, Source) -> io::Result<Option<NextHop>>> Planner<'_, F> {
@@ -98,7 +99,11 @@ impl<F: Fn(IpAddr, Source) -> io::Result<Option<NextHop>>> Planner<'_, F> {
         };
         let is_own = |hop: &NextHop| hop.is_local || hop.device == own.index;
         let bound = (own.address.is_ipv4() == remote.is_ipv4()).then(|| {
-            let by_device = || ask(Source::Device(own.index)).filter(|hop| is_own(hop) && !hop.has_gateway);
+            // Such a flow would get no answer, and its ARP request would turn other flows' answers away too.
+            let is_filtered = || remote.is_ipv4() && (self.has_strict_filter)(own.device());
+            let by_device = || {
+                ask(Source::Device(own.index)).filter(|hop| is_own(hop) && !hop.has_gateway && !is_filtered())
+            };
             let by_address =
                 ask(Source::Address(own.address)).filter(is_own).map(|hop| (Binding::Address, hop));
             let (binding, hop) = by_address.or_else(|| Some((Binding::Device, by_device()?)))?;
@@ -169,7 +174,11 @@ mod tests {
         let first = |Rail { routes, .. }: Rail| {
             format!("{} {} {:?}", routes[0].local.interface.name, routes[0].remote.ip(), routes[0].binding)
         };
-        Planner { all: &all, next_hop }.rails(&netdevs, &remotes, &further).into_iter().map(first).collect()
+        Planner { all: &all, next_hop, has_strict_filter: |_| false }
+            .rails(&netdevs, &remotes, &further)
+            .into_iter()
+            .map(first)
+            .collect()
     }
 
     #[test]

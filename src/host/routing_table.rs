@@ -44,6 +44,15 @@ pub(crate) fn next_hop(to: IpAddr, from: Source) -> io::Result<Option<NextHop>> 
     parse(&answer[..length]).unwrap_or_else(|| Err(io::ErrorKind::InvalidData.into()))
 }
 
+/// Whether IPv4 packets that arrive on a device are dropped unless the routes would answer them by it.
+pub(crate) fn has_strict_filter(device: &str) -> bool {
+    const STRICT: &str = "1";
+    let mode = |name| {
+        std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter")).unwrap_or_default()
+    };
+    mode("all").max(mode(device)).trim() == STRICT
+}
+
 fn request(to: IpAddr, from: Source) -> Vec<u8> {
     let octets = |address| match address {
         IpAddr::V4(address) => address.octets().to_vec(),

@@ -9,7 +9,7 @@ use crate::engine::connection::Connection;
 use crate::engine::link::Ends;
 use crate::host::interfaces::Interface;
 use crate::host::route::{Netdev, Planner};
-use crate::host::routing_table::next_hop;
+use crate::host::routing_table::{has_strict_filter, next_hop};
 use crate::protocol::wire::handle::{Handle, Token};
 use crate::protocol::wire::handshake::{CommId, HELLO_BYTES, Hello, ListenId, Secret, Welcome};
 use crate::protocol::{Endpoint, Role};
@@ -45,7 +45,7 @@ impl Pairing {
     /// Of the two ends' protections, the comm has the stronger.
     fn new(directory: &Directory, terms: Terms, role: Role, comm: CommId, peer: Handle) -> Arc<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let planner = Planner { all: &directory.addresses, next_hop };
+        let planner = Planner { all: &directory.addresses, next_hop, has_strict_filter };
         let verb = if role == Role::Sender { "sending to" } else { "receiving from" };
         let ends = Ends {
             role,

@@ -84,7 +84,9 @@ fn two_nics_on_one_subnet_and_switch_with_default_arp() {
                 }
             }
             let pair = carries(transport, network.hosts(), [1, 1], &[]);
-            if transport == Transport::Braid && (rp_filter == "1" || arp_says_first) {
+            if transport == Transport::Braid && rp_filter == "1" {
+                assert_mentions(&pair.sender.only_line_with("goes by"), &["INFO", "on r1 goes by r0"]);
+            } else if transport == Transport::Braid && arp_says_first {
                 assert_mentions(&pair.sender.only_warning(), &["on r1 goes by r0", "did not answer by r1"]);
             }
         }
@@ -269,4 +271,25 @@ fn no_listener_has_a_wider_scope_than_the_chosen_address_and_each_is_logged() {
         "{listeners}"
     );
     addresses.iter().for_each(|address| assert_mentions(&rank.only_line_with(address), &["listening on"]));
+}
+
+/// A flow that is bound to the second NIC would teach the peer an address that the filter then drops.
+#[test]
+fn a_strict_reverse_path_filter_with_the_second_nic_named_leaves_both_ways_open() {
+    require_root!();
+    for transport in transports() {
+        let (network, _switch) = one_switch();
+        network.hosts().iter().for_each(|host| host.sysctl("ipv4/conf/all/rp_filter", "1"));
+        let settings = [("NCCL_SOCKET_IFNAME", "r1"), ("NCCL_BRAID_TIMEOUT", "5"), SOCKET_GIVES_UP];
+        let pairs = [[&network.near, &network.far], [&network.far, &network.near]]
+            .map(|hosts| pair(transport, hosts, [0, 0], &settings));
+        let handles = pairs.each_ref().map(|pair| pair.receiver.listen());
+        let connects: Vec<_> =
+            pairs.iter().zip(handles).map(|(pair, handle)| pair.sender.start_connect(handle)).collect();
+        connects.into_iter().for_each(|connect| connect.wait().unwrap());
+        for pair in pairs {
+            pair.receiver.accept();
+            pair.idle(Traffic::Mixed).transfer(30);
+        }
+    }
 }

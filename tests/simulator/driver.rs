@@ -93,6 +93,10 @@ impl<R> SharedEndpoint<R> for At<'_, R> {
     fn now(&self) -> Time {
         self.1
     }
+
+    fn is_idle(&self) -> bool {
+        true
+    }
 }
 
 pub fn setup(role: Role, rails: usize, max_flows: usize) -> Setup {

@@ -23,9 +23,9 @@ const DELIVERED_PER_RESENT: u64 = 8;
 const RESEND_BURST: u64 = 4 << 20;
 /// Longer than a crowded comm goes between one new flow and the next.
 const CROWDED_FOR: Duration = Duration::from_secs(2);
-/// Many flows are at least this many, which fills a link under the caps of the large clouds...
-const MANY_FLOWS: f64 = 16.0;
-/// ...and this many for each that is needed. The rest find out whether more would pay, and fill the paths
+/// Many flows are at first this many, which fills a link under the caps of the large clouds...
+const FIRST_FLOWS: f64 = 16.0;
+/// ...and then at least half as many, and this many for each that is needed. The rest find out whether more would pay, and fill the paths
 /// that hashing left empty.
 const HEADROOM: f64 = 2.0;
 /// A rate is measured over at least this many bytes, which is several times a shaper's burst...
@@ -38,12 +38,16 @@ const EPOCHS: usize = 8;
 /// A steady spell lasts at least this many epochs, which keeps a probe's cost to a few percent. After a probe
 /// that changed nothing, the next is this many times as long.
 const SHORTEST_SPELL: usize = 256;
+/// A probe with many flows costs less, and a wrong choice of few costs more.
+const SHORTEST_SPELL_WITH_FEW: usize = 2 * EPOCHS;
 const SPELL_GROWTH: usize = 4;
 const LONGEST_SPELL: usize = 1 << 14;
 /// The peak halves in some seventy epochs, so that flows which have all turned slow are still seen to be.
 const PEAK_KEPT: f64 = 0.99;
 /// Few flows are enough if many carry less than this much more.
 const LEAST_GAIN: f64 = 1.1;
+/// Bytes are queueing when they take this much longer than the path, which is more than two threads add.
+const QUEUEING: Duration = Duration::from_micros(200);
 /// Threads that spend this share of their time writing, and as much reading, may well be the limit.
 const WRITING_SHARE: f64 = 0.25;
 
@@ -62,6 +66,10 @@ pub(super) struct Share {
     pub flows: usize,
     /// What the interface is carrying, as a share of what it can; `None` until that is known.
     pub utilization: Option<f64>,
+    /// The interface's peak rate, if its flows hold more than their paths do, so that bytes are queueing.
+    pub queueing_rate: Option<f64>,
+    /// The share of their time that the threads have lately spent writing.
+    pub writing: f64,
     /// What one flow can carry, in bytes a second.
     pub flow_rate: f64,
     /// How many comms are busy when this one is, at whichever of its ends has more.
@@ -80,7 +88,9 @@ pub(super) struct Report {
     /// Its flows that are at work, and the bytes that they hold.
     pub working: usize,
     pub backlog: u64,
+    /// Of a frame, and TCP's shortest.
     pub round_trip: Duration,
+    pub min_round_trip: Duration,
     /// The flows that keep the process's threads busy.
     pub thread_flows: usize,
     /// The busy comms that arrive at the receiver's interface.
@@ -120,6 +130,8 @@ struct Interface {
     flow_rate: f64,
     /// The bytes that were delivered lately. They decay so that a full link keeps [`EPOCH_BYTES`].
     recent_bytes: f64,
+    /// The share of time that each thread has spent writing, over about [`EPOCH_TIME`] or an epoch's bytes.
+    writing: f64,
     needs_few: bool,
     is_probing: bool,
     /// Epochs in the present probe or steady spell, and the length of the last steady one.
@@ -149,6 +161,10 @@ impl FlowBudget {
         interface.working_flows = interface.working_flows + report.working - share.working;
         interface.backlog = interface.backlog + report.backlog - share.backlog;
         (share.working, share.backlog) = (report.working, report.backlog);
+        let in_flight = interface.link_rate * (report.min_round_trip + QUEUEING).as_secs_f64();
+        share.queueing_rate =
+            Some(interface.link_rate).filter(|&rate| rate > 0.0 && interface.backlog as f64 > in_flight);
+        share.writing = interface.writing;
     }
 
     /// Counts a receiver as busy or no longer so.
@@ -233,6 +249,8 @@ impl Interface {
         let seconds = if self.busy_comms > 0 { elapsed.as_secs_f64() } else { 0.0 };
         self.recent_bytes *= (-seconds * self.link_rate / EPOCH_BYTES).exp();
         self.recent_bytes += report.delivered as f64;
+        let memory = (EPOCH_BYTES / self.link_rate.max(EPOCH_BYTES)).max(EPOCH_TIME.as_secs_f64());
+        self.writing = self.writing * (-seconds / memory).exp() + report.writing.as_secs_f64() / memory;
         if self.stale_bytes > 0 {
             self.stale_bytes = self.stale_bytes.saturating_sub(report.delivered);
             return;
@@ -266,7 +284,11 @@ impl Interface {
         if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
             let needs_few = many < LEAST_GAIN * few;
             let is_unchanged = std::mem::replace(&mut self.needs_few, needs_few) == needs_few;
-            self.spell = if is_unchanged { SPELL_GROWTH * self.spell } else { 0 }.max(SHORTEST_SPELL);
+            self.spell = if is_unchanged { SPELL_GROWTH * self.spell } else { 0 }.max(if needs_few {
+                SHORTEST_SPELL_WITH_FEW
+            } else {
+                SHORTEST_SPELL
+            });
         } else if !self.is_probing
             && self.age >= self.spell.max(2 * EPOCHS)
             && (self.spell > 0 || is_first_due)
@@ -285,12 +307,11 @@ impl Interface {
         let busy = self.busy_comms.max(report.fan_in).max(1) as f64;
         share.busy_comms =
             if share.flows == 0 { busy } else { share.busy_comms + SMOOTHING * (busy - share.busy_comms) };
-        let needed = if self.few.count > 0 {
-            self.many.rate() / self.few.flow_rate().max(self.flow_rate)
-        } else {
-            0.0
+        let many = match self.few.count {
+            0 => FIRST_FLOWS,
+            _ => (HEADROOM * self.many.rate() / self.few.flow_rate().max(self.flow_rate))
+                .max(FIRST_FLOWS / 2.0),
         };
-        let many = (HEADROOM * needed).max(MANY_FLOWS);
         let flows = (report.thread_flows as f64).max(if self.has_many() { many } else { 0.0 });
         share.flows = (flows / share.busy_comms).round().max(1.0) as usize;
         share.flow_rate = self.flow_rate;

@@ -1,18 +1,22 @@
-//! Decides, chunk by chunk, whether to compress: only if that chunk and those after it arrive no later.
+//! Decides, chunk by chunk, whether to compress: only while the network is the limit, the threads at both
+//! ends have time, and the wire saves more time than encoding takes.
 
 use std::time::Duration;
 
+use super::budget::Share;
 use super::rate::Ratio;
-use crate::protocol::flow::Flow;
 use crate::protocol::wire::frame::Chunk;
 
 /// A smaller chunk shares a packet with its header, or nearly.
 const SMALLEST_CHUNK: u32 = 2048;
-/// Decoding takes the receiver about as long as encoding takes the sender.
-const CODEC_PASSES: f64 = 2.0;
-/// The network is the limit while at least this share of writes leave bytes waiting in the kernel.
-const BACKLOGGED_SHARE: f64 = 0.5;
-/// A comm that has stopped compressing tries one chunk in this many, in case its data has changed.
+/// A measure of the codec's cost falls at once and rises by this factor, since a thread may have lost its core.
+const COST_RISE: f64 = 1.1;
+/// Threads that write for this share of their time read for about as much, and have little left. Compressing
+/// counts as writing, so near this limit only a share of the chunks is compressed.
+const MOST_WRITING: f64 = 0.4;
+/// A receiver has time if it had nothing else to do at this share of its acknowledgements.
+const LEAST_IDLE_ACKS: f64 = 0.1;
+/// A comm whose data does not pay tries one chunk in this many, in case that has changed.
 const SAMPLE_EVERY: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,47 +29,39 @@ pub enum Compression {
 #[derive(Debug)]
 pub(in crate::protocol) struct Compressor {
     mode: Compression,
-    pub receiver_has_time: bool,
-    backlogged: Ratio,
+    idle_acks: Ratio,
     /// Bytes saved, and seconds spent, for each byte that was tried.
     saving: Ratio,
-    cost: Ratio,
+    cost: Option<f64>,
     /// Chunks since the last that was tried.
     skipped: u32,
 }
 
 impl Compressor {
     pub fn new(mode: Compression) -> Self {
-        let none = Ratio::default();
-        Self { mode, receiver_has_time: false, backlogged: none, saving: none, cost: none, skipped: 0 }
+        Self { mode, idle_acks: Ratio::default(), saving: Ratio::default(), cost: None, skipped: 0 }
     }
 
-    /// The work is free while the flow has other bytes to send, and pays if it shortens the chunk's own
-    /// time on the wire by more than it takes. Where the CPU is the limit, no bytes wait and none are compressed.
-    pub fn should_try(&mut self, flow: &Flow, chunk: &Chunk) -> bool {
+    pub(super) fn should_try(&mut self, chunk: &Chunk, share: &Share, threads: usize) -> bool {
         if chunk.len < SMALLEST_CHUNK || self.mode != Compression::Auto {
             return chunk.len >= SMALLEST_CHUNK && self.mode == Compression::On;
         }
-        if !self.receiver_has_time || self.backlogged.get() < Some(BACKLOGGED_SHARE) {
-            return false;
-        }
-        let (len, rate) =
-            (f64::from(chunk.len), flow.outbox.estimate.rate().unwrap_or(flow.outbox.typical_rate));
-        let pays = self.saving.get().zip(self.cost.get()).is_none_or(|(saving, cost)| {
-            saving > 0.0 && (flow.outbox.unsent as f64 + saving * len) / rate > CODEC_PASSES * cost * len
-        });
+        let has_time = share.writing < MOST_WRITING && self.idle_acks.get() > Some(LEAST_IDLE_ACKS);
+        let Some(link_rate) = share.queueing_rate.filter(|_| has_time) else { return false };
+        let pays = |(saving, cost)| saving / link_rate > cost / threads as f64;
         self.skipped += 1;
-        pays || self.skipped >= SAMPLE_EVERY
+        let tries = self.saving.get().zip(self.cost).is_none_or(pays) || self.skipped >= SAMPLE_EVERY;
+        self.skipped *= u32::from(!tries);
+        tries
     }
 
     pub fn handle_tried(&mut self, len: u32, wire_len: u32, took: Duration) {
-        self.skipped = 0;
         self.saving.sample((len - wire_len).into(), len.into());
-        self.cost.sample(took.as_secs_f64(), len.into());
+        let cost = took.as_secs_f64() / f64::from(len);
+        self.cost = Some(self.cost.map_or(cost, |known| cost.min(COST_RISE * known)));
     }
 
-    /// Notes whether a write of data left bytes waiting in the kernel.
-    pub fn handle_write(&mut self, is_backlogged: bool) {
-        self.backlogged.sample(u8::from(is_backlogged).into(), 1.0);
+    pub(super) fn handle_ack(&mut self, has_spare_time: bool) {
+        self.idle_acks.sample(u8::from(has_spare_time).into(), 1.0);
     }
 }

@@ -60,8 +60,6 @@ pub(in crate::protocol) struct Outbox {
     reported: u64,
     backlog: u64,
     unwritten: u64,
-    /// Bytes that the kernel held and had not sent, when it was last asked.
-    pub(super) unsent: u64,
     /// Bytes queued since a frame last asked for an acknowledgement.
     unasked: u64,
     pub acked: u64,
@@ -115,11 +113,6 @@ impl Outbox {
 
     pub(super) fn chunks(&self) -> impl Iterator<Item = Chunk> {
         self.entries.iter().filter_map(|entry| entry.frame.chunk())
-    }
-
-    /// Whether the last frame that it was given carries data.
-    pub fn chunks_are_waiting(&self) -> bool {
-        self.entries.back().is_some_and(|entry| entry.frame.chunk().is_some())
     }
 
     /// Whether it has yet to deliver the filler with which it is to prove itself.
@@ -195,7 +188,6 @@ impl Outbox {
             sent -= 1;
             left = left.saturating_sub(self.entries[sent].size);
         }
-        self.unsent = unsent;
         self.advance(0, sent, queue);
     }
 
@@ -221,7 +213,6 @@ impl Outbox {
         self.sent -= 1;
         self.backlog -= entry.size;
         self.acked += entry.size;
-        self.unsent = self.unsent.min(self.backlog - self.unwritten);
         entry
     }
 

@@ -19,7 +19,7 @@ use crate::protocol::flow_id::FlowId;
 use crate::protocol::host::{Host, Region, Time};
 use crate::protocol::limits::BULK;
 use crate::protocol::tally::{Tally, Wait};
-use crate::protocol::wire::frame::{Ack, Frame};
+use crate::protocol::wire::frame::{Ack, Chunk, Frame};
 
 /// A send is copied only if its acknowledgement takes longer than this, which is more than any rack's
 /// round trip, and longer than a copy at [`COPY_RATE`] bytes a second.
@@ -27,6 +27,8 @@ const SHORT_PATH: Duration = Duration::from_micros(100);
 const COPY_RATE: f64 = 4e9;
 /// A queue may stand for long, but so may a detour.
 const MIN_ROUND_TRIP_LASTS: Duration = Duration::from_secs(30);
+/// A comm with this many round trips' worth under way has no need to post more.
+const DEEP_QUEUE: f64 = 3.0;
 /// Well below the silence after which a spare flow is tried.
 const LONE_REVIEW: Duration = Duration::from_millis(10);
 /// A comm tells the interface what it has delivered at most this often.
@@ -60,7 +62,7 @@ pub(in crate::protocol) struct Sender<R> {
     report_at: Time,
     rails: usize,
     max_flows: usize,
-    thread_flows: usize,
+    threads: usize,
     fan_in: usize,
     is_loss_limited: bool,
     /// How many flows each rail should have.
@@ -104,7 +106,7 @@ impl<R: Region> Sender<R> {
             report_at: Time::ZERO,
             rails,
             max_flows,
-            thread_flows: 1,
+            threads: 1,
             fan_in: 0,
             is_loss_limited: false,
             wanted: 1,
@@ -180,11 +182,12 @@ impl<R: Region> Sender<R> {
             let backlog = if working > 0 { flows.iter().map(|flow| flow.outbox.backlog()).sum() } else { 0 };
             let report = Report {
                 delivered,
-                writing: std::mem::take(&mut self.writing) / self.thread_flows as u32,
+                writing: std::mem::take(&mut self.writing) / self.threads as u32,
                 backlog,
                 working,
                 round_trip,
-                thread_flows: self.thread_flows,
+                thread_flows: self.threads.max(if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 }),
+                min_round_trip: self.min_round_trip,
                 fan_in: self.fan_in,
             };
             self.budget.update(&mut self.share, report, now);
@@ -206,14 +209,23 @@ impl<R: Region> Sender<R> {
                 || self.min_round_trip > SHORT_PATH.max(Duration::from_secs_f64(size as f64 / COPY_RATE));
             size <= self.scheduler.largest_eager()
                 || self.is_receiver_late
-                || (is_far() && self.queue.peek().is_none() && {
+                || (is_far() && !self.has_deep_queue() && self.queue.peek().is_none() && {
                     flows.iter().all(|flow| flow.outbox.unwritten() == 0)
                 })
         })
     }
 
+    fn has_deep_queue(&self) -> bool {
+        let deep = |rate: f64| DEEP_QUEUE * rate * self.min_round_trip.as_secs_f64();
+        self.share.queueing_rate.is_some_and(|rate| self.queue.bytes_under_way() as f64 > deep(rate))
+    }
+
     pub fn poll_copy(&mut self, flows: &Flows) -> Option<CopyJob<R>> {
         self.queue.poll_copy(self.wants_copy(flows))
+    }
+
+    pub fn should_compress(&mut self, chunk: &Chunk) -> bool {
+        self.compressor.should_try(chunk, &self.share, self.threads)
     }
 
     pub fn awaits_drain(flow: &Flow) -> bool {
@@ -262,7 +274,7 @@ impl<R: Region> Sender<R> {
             if delivery.bytes >= BULK as u64 {
                 self.moved_at = now;
                 self.path_mtu.handle_passed(flow);
-                self.compressor.receiver_has_time = ack.has_spare_time;
+                self.compressor.handle_ack(ack.has_spare_time);
             }
             self.loss.handle_delivery(flow, delivery, now);
             if flow.outbox.is_active() && flow.outbox.backlog() == 0 && self.queue.peek().is_none() {
@@ -418,7 +430,7 @@ impl<R: Region> Sender<R> {
     }
 
     fn update_wanted(&mut self, host: &Host, now: Time) {
-        self.thread_flows = host.threads.max(if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 });
+        self.threads = host.threads.max(1);
         let needs_few = self.is_idle(now) || host.spare_flows < 0;
         self.wanted =
             if needs_few { 1 } else { self.share.flows.clamp(1, self.max_flows.max(1)).div_ceil(self.rails) };

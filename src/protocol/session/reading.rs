@@ -137,9 +137,9 @@ impl<R: Region> Endpoint<R> {
     }
 
     /// Ends a read that brought `count` bytes.
-    pub(in crate::protocol) fn handle_read(&mut self, id: FlowId, count: usize, is_drained: bool, now: Time) {
+    pub(in crate::protocol) fn handle_read(&mut self, id: FlowId, count: usize, is_idle: bool, now: Time) {
         if let Some(flow) = self.flows.get_mut(id) {
-            flow.inbox.is_drained = is_drained;
+            flow.inbox.is_idle = is_idle;
             if count > 0 {
                 flow.heard = now;
                 flow.silent = false;

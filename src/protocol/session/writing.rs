@@ -18,7 +18,7 @@ impl<R: Region> Endpoint<R> {
             Side::Receiver(receiver) => Some((receiver.poll_frame(flow)?, false)),
             Side::Sender(sender) => {
                 let frame = flow.outbox.take()?;
-                Some((frame, frame.chunk().is_some_and(|chunk| sender.compressor.should_try(flow, &chunk))))
+                Some((frame, frame.chunk().is_some_and(|chunk| sender.should_compress(&chunk))))
             }
         }
     }
@@ -79,9 +79,6 @@ impl<R: Region> Endpoint<R> {
             }
             if let Side::Sender(sender) = &mut self.side {
                 sender.handle_unsent(flow, unsent, now.saturating_sub(began));
-                if count > 0 && flow.outbox.chunks_are_waiting() {
-                    sender.compressor.handle_write(is_full || unsent > 0);
-                }
             }
             if flow.is_open() && (flow.outbox.has_untaken() || flow.inbox.has_unsaid()) {
                 self.flows.dirty.insert(id);

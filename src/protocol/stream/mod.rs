@@ -20,6 +20,8 @@ pub trait SharedEndpoint<R> {
     /// Locks the endpoint, and gives the time. `None` if a panic has left it in doubt.
     fn with<T>(&mut self, change: impl FnOnce(&mut Endpoint<R>, Time) -> T) -> Option<T>;
     fn now(&self) -> Time;
+    /// Whether no other flow is waiting for a thread.
+    fn is_idle(&self) -> bool;
 }
 
 pub struct Stream<R> {

@@ -129,9 +129,8 @@ impl<R: Region> Reader<R> {
         self.consume(comm, input);
         // Even a read of nothing may have held up a copy with its pin.
         if count > 0 || plan.direct > 0 {
-            comm.with(|endpoint, now| {
-                endpoint.handle_read(self.id, count, count < plan.direct + plan.staging, now)
-            });
+            let is_idle = count < plan.direct + plan.staging && comm.is_idle();
+            comm.with(|endpoint, now| endpoint.handle_read(self.id, count, is_idle, now));
         }
         writing
     }

@@ -6,18 +6,18 @@
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::abridge::abridge;
 use super::file::RecordFile;
 use super::format::{EXTENSION, Record, Status};
 use super::neighbours;
 use crate::config::Loaded;
-use crate::sync::{lock, try_lock};
+use crate::sync::{lock, lock_or_give_up};
 use crate::sys;
+use crate::sys::per_process::PerProcess;
 use crate::telemetry::journal::{self, Level};
 use crate::telemetry::log;
 use crate::telemetry::stats::{Origin, Snapshot};
@@ -55,9 +55,7 @@ struct Shared {
 }
 
 /// One for the process, which may start and stop the plugin many times.
-static SHARED: Mutex<Option<Arc<Shared>>> = Mutex::new(None);
-/// The process that [`SHARED`] belongs to. A forked child must not touch its locks.
-static OWNER: AtomicU32 = AtomicU32::new(0);
+static SHARED: PerProcess<OnceLock<Option<Arc<Shared>>>> = PerProcess::new();
 
 /// The record says that the process is running for as long as one of these exists.
 pub(crate) struct Recorder(Arc<Shared>);
@@ -66,12 +64,8 @@ impl Recorder {
     /// `None` unless a folder is set.
     pub fn open() -> Option<Self> {
         let folder = Loaded::from_env().settings.record_dir?;
-        let mut current = lock(&SHARED);
-        if OWNER.swap(std::process::id(), Relaxed) != std::process::id() {
-            let started = start(&folder).inspect_err(|error| complain(&folder, error));
-            std::mem::forget(std::mem::replace(&mut *current, started.ok()));
-        }
-        let shared = current.clone()?;
+        let start = || start(&folder).inspect_err(|error| complain(&folder, error)).ok();
+        let shared = SHARED.get().get_or_init(start).clone()?;
         let mut state = lock(&shared.state);
         (state.users, state.status.ended) = (state.users + 1, false);
         drop(state);
@@ -90,7 +84,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        if OWNER.load(Relaxed) == std::process::id() {
+        if current().is_some_and(|shared| Arc::ptr_eq(shared, &self.0)) {
             let mut state = lock(&self.0.state);
             state.users -= 1;
             if state.users == 0 {
@@ -100,23 +94,17 @@ impl Drop for Recorder {
     }
 }
 
-/// It may run in a signal handler, on a thread that holds either lock.
-extern "C" fn on_exit(status: c_int, _: *mut c_void) {
-    if OWNER.load(Relaxed) == std::process::id()
-        && let Some(shared) = lock_briefly(&SHARED).and_then(|shared| shared.clone())
-        && let Some(state) = lock_briefly(&shared.state)
-    {
-        shared.end(state, status as u8);
-    }
+/// `None` in a forked child that has no record of its own.
+fn current() -> Option<&'static Arc<Shared>> {
+    SHARED.existing()?.get()?.as_ref()
 }
 
-fn lock_briefly<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    let deadline = Instant::now() + LAST_WRITE_PATIENCE;
-    loop {
-        match try_lock(mutex) {
-            None if Instant::now() < deadline => std::thread::sleep(LEAST_PAUSE),
-            guard => return guard,
-        }
+/// It may run in a signal handler, on a thread that holds the lock.
+extern "C" fn on_exit(status: c_int, _: *mut c_void) {
+    if let Some(shared) = current()
+        && let Some(state) = lock_or_give_up(&shared.state)
+    {
+        shared.end(state, status as u8);
     }
 }
 
