@@ -187,7 +187,7 @@ impl LossDetector {
         let (since, allowance) = (asked.max(flow.outbox.cleared_at), self.allowance(bytes, flow));
         let waited = now.saturating_sub(since);
         let pause = allowance.saturating_sub(waited).max(now.saturating_sub(asked) / REVIEWS_PER_WAIT);
-        findings.review_by(now + pause.clamp(GRANULARITY / 4, DEAD_AFTER / REVIEWS_PER_WAIT));
+        findings.review_by(now + pause.clamp(GRANULARITY, DEAD_AFTER / REVIEWS_PER_WAIT));
         if !flow.silent {
             let Some(tcp) = host.tcp(flow.id).filter(|_| waited >= allowance) else { return };
             // A flow that has waited for its receiver gets a full allowance from when it is seen to move again.

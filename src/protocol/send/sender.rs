@@ -187,6 +187,7 @@ impl<R: Region> Sender<R> {
                 working,
                 round_trip,
                 thread_flows: self.threads.max(if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 }),
+                load: self.queue.bytes_under_way().max(delivered),
                 min_round_trip: self.min_round_trip,
                 fan_in: self.fan_in,
             };
@@ -370,7 +371,7 @@ impl<R: Region> Sender<R> {
         let has_room = utilization.is_none_or(|share| share < FULL);
         self.loss.expected_rate = if has_room { self.share.flow_rate / 2.0 } else { 0.0 };
         let mut findings = self.loss.review(flows, &mut self.queue, host, has_room, now);
-        self.in_doubt = findings.in_doubt;
+        self.in_doubt = findings.in_doubt && (has_room || findings.filler.is_some());
         self.is_held_up = findings.is_held_up;
         let may_try = || self.budget.may_try_spare(self.loss.probe_timeout(), now);
         if let Some(at) = self.spare.review(flows, host, utilization, may_try, self.loss.patience(), now) {
