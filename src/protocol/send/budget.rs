@@ -72,6 +72,8 @@ pub(super) struct Share {
     pub queueing_rate: Option<f64>,
     /// The share of their time that the threads have lately spent writing.
     pub writing: f64,
+    /// Whether the last resend on the interface was useful.
+    pub paths_differ: bool,
     /// What one flow can carry, in bytes a second.
     pub flow_rate: f64,
     /// How many comms are busy when this one is, at whichever of its ends has more.
@@ -139,6 +141,7 @@ struct Interface {
     /// The share of time that each thread has spent writing, over about [`EPOCH_TIME`] or an epoch's bytes.
     writing: f64,
     needs_few: bool,
+    paths_differ: bool,
     is_probing: bool,
     /// Epochs in the present probe or steady spell, and the length of the last steady one.
     age: usize,
@@ -171,6 +174,7 @@ impl FlowBudget {
         share.queueing_rate =
             Some(interface.link_rate).filter(|&rate| rate > 0.0 && interface.backlog as f64 > in_flight);
         share.writing = interface.writing;
+        share.paths_differ = interface.paths_differ;
     }
 
     /// Counts a receiver as busy or no longer so.
@@ -199,6 +203,10 @@ impl FlowBudget {
             *not_before = now + gap;
         }
         is_due
+    }
+
+    pub(super) fn handle_resend(&self, was_useful: bool) {
+        lock(&self.interface).paths_differ = was_useful;
     }
 
     /// Notes that a new flow met a standing queue.
@@ -315,7 +323,7 @@ impl Interface {
         share.load = (report.load as f64).max(CROWD_KEPT * share.load);
         let many = match self.few.count {
             0 => FIRST_FLOWS,
-            _ => (HEADROOM * self.many.rate() / self.few.flow_rate().max(self.flow_rate))
+            _ => (HEADROOM * self.many.rate() / self.few.flow_rate().max(self.many.flow_rate()))
                 .max(FIRST_FLOWS / 2.0),
         };
         let flows = (report.thread_flows as f64).max(if self.has_many() { many } else { 0.0 });

@@ -35,6 +35,8 @@ pub(super) struct LossDetector {
     pub round_trip: Duration,
     /// The least that a flow should carry, even if its siblings do not.
     pub expected_rate: f64,
+    /// Until a resend has been useful, a flow must also be late by [`Self::patience`].
+    pub paths_differ: bool,
     margin: f64,
     /// When the last frame was sent that arrived on time, that arrived at all, and that was large and arrived.
     on_time: Time,
@@ -66,6 +68,7 @@ impl LossDetector {
         Self {
             round_trip: Duration::ZERO,
             expected_rate: 0.0,
+            paths_differ: false,
             margin: *MARGIN.start(),
             on_time: Time::ZERO,
             delivered: Time::ZERO,
@@ -113,6 +116,7 @@ impl LossDetector {
         match flow.outbox.standing {
             Standing::Benched { by } if now < by && flow.outbox.chunks().next().is_none() => {
                 if is_bulk {
+                    self.budget.handle_resend(false);
                     self.margin = (2.0 * self.margin).min(*MARGIN.end());
                 }
                 flow.outbox.standing = Standing::Standby;
@@ -132,6 +136,7 @@ impl LossDetector {
 
     /// Notes that a benched flow did not catch up, so the resend was useful.
     pub fn handle_replaced(&mut self) {
+        self.budget.handle_resend(true);
         self.margin = (self.margin / 2.0).max(*MARGIN.start());
     }
 
@@ -201,7 +206,9 @@ impl LossDetector {
         if flow.outbox.is_benched() {
             return;
         }
-        let is_overtaken = self.on_time >= since + allowance / 2;
+        let is_overtaken =
+            self.on_time >= since + allowance / 2 && (self.paths_differ || waited >= self.patience());
+        let is_early = !self.paths_differ && waited < self.patience() / 2;
         // A path may pass small packets and lose large ones.
         let filler = if flow.outbox.backlog() > HANDSHAKE_BYTES { BULK as u32 } else { 0 };
         let is_outlived =
@@ -211,7 +218,7 @@ impl LossDetector {
         {
             flow.outbox.standing = Standing::Benched { by: now + allowance.div_f64(self.margin) };
             flow.outbox.supersede(queue);
-        } else if !is_outlived && (flow.silent || !is_overtaken) {
+        } else if !is_outlived && (flow.silent || !(is_overtaken || is_early)) {
             findings.in_doubt = true;
             findings.filler = findings.filler.max(flow.silent.then_some(filler));
         }

@@ -32,6 +32,8 @@ const PING_SHARE: u32 = 4;
 pub(super) struct Liveness {
     checked: Time,
     progress: u64,
+    /// When work began, or a check last saw progress.
+    progressed_at: Time,
     pending_for: Duration,
     /// The count of full packets to the peer's host, and whether it has grown since the last check.
     full_packets: u64,
@@ -58,6 +60,7 @@ impl Liveness {
     pub fn rest(&mut self, now: Time) {
         *self = Self {
             checked: now,
+            progressed_at: now,
             progress: self.progress,
             full_packets: self.full_packets,
             ..Self::default()
@@ -71,7 +74,7 @@ impl Liveness {
     /// Notes a silent flow that a receiver has closed. A new one lost its first answers, whereas an old
     /// one may only have been forgotten by a firewall. Data counts as lost once no rail in use is spared.
     pub fn handle_given_up(&mut self, flow: &Flow, others: &Flows, now: Time) {
-        if flow.is_open() && is_recent(Some(flow.born), now) {
+        if flow.is_open() && flow.born >= self.progressed_at && is_recent(Some(flow.born), now) {
             self.stuck_at.insert(flow.rail, now);
             let is_stuck = |it: &Flow| is_recent(self.stuck_at.get(&it.rail).copied(), now);
             if others.iter().filter(|it| it.is_open()).all(is_stuck) {
@@ -107,6 +110,7 @@ impl Liveness {
         if progress != self.progress {
             *self = Self {
                 checked: now,
+                progressed_at: now,
                 progress,
                 pending_for,
                 full_packets: self.full_packets,
