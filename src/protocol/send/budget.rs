@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::scheduler::MIN_STRIPE;
+use super::rate::SMOOTHING;
 use crate::protocol::backoff::{Backoff, TokenBucket};
 use crate::protocol::host::Time;
 use crate::sync::lock;
@@ -44,8 +44,6 @@ const SPELL_GROWTH: usize = 4;
 const LONGEST_SPELL: usize = 1 << 14;
 /// The peak halves in some seventy epochs, so that flows which have all turned slow are still seen to be.
 const PEAK_KEPT: f64 = 0.99;
-/// A comm's peaks of load and of busy neighbours fade by this at each report, so they outlast a collective's tail.
-const CROWD_KEPT: f64 = 0.99;
 /// Few flows are enough if many carry less than this much more.
 const LEAST_GAIN: f64 = 1.1;
 /// Bytes are queueing when they take this much longer than the path, which is more than two threads add.
@@ -78,8 +76,6 @@ pub(super) struct Share {
     pub flow_rate: f64,
     /// How many comms are busy when this one is, at whichever of its ends has more.
     busy_comms: f64,
-    /// The most bytes that it has lately had under way.
-    load: f64,
     /// What the interface counts for it; no flows when it is not busy.
     pub working: usize,
     backlog: u64,
@@ -94,8 +90,6 @@ pub(super) struct Report {
     /// Its flows that are at work, and the bytes that they hold.
     pub working: usize,
     pub backlog: u64,
-    /// Its bytes that are free to travel, those just delivered included.
-    pub load: u64,
     /// Of a frame, and TCP's shortest.
     pub round_trip: Duration,
     pub min_round_trip: Duration,
@@ -319,16 +313,15 @@ impl Interface {
 
     fn allot(&self, share: &mut Share, report: &Report) {
         let busy = self.busy_comms.max(report.fan_in).max(1) as f64;
-        share.busy_comms = busy.max(CROWD_KEPT * share.busy_comms);
-        share.load = (report.load as f64).max(CROWD_KEPT * share.load);
+        share.busy_comms =
+            if share.flows == 0 { busy } else { share.busy_comms + SMOOTHING * (busy - share.busy_comms) };
         let many = match self.few.count {
             0 => FIRST_FLOWS,
             _ => (HEADROOM * self.many.rate() / self.few.flow_rate().max(self.many.flow_rate()))
                 .max(FIRST_FLOWS / 2.0),
         };
         let flows = (report.thread_flows as f64).max(if self.has_many() { many } else { 0.0 });
-        share.flows =
-            (flows / share.busy_comms).min(share.load / f64::from(MIN_STRIPE)).round().max(1.0) as usize;
+        share.flows = (flows / share.busy_comms).round().max(1.0) as usize;
         share.flow_rate = self.flow_rate;
     }
 }

@@ -14,7 +14,6 @@ use crate::protocol::wire::frame::Frame;
 const CHUNK_TIME: Duration = Duration::from_millis(2);
 /// One of TCP's largest segments. Below it, acknowledgements cost more than finer balance gains.
 pub(super) const MIN_CHUNK: u32 = 64 << 10;
-pub(super) const MIN_STRIPE: u32 = MIN_CHUNK / 2;
 /// Flows share a message in stripes that take at least this long, which is many times what a chunk costs.
 const STRIPE_TIME: Duration = Duration::from_micros(200);
 /// A rate that was measured in bursts is low, and a window must leave it room to grow, as BBR's does.
@@ -51,15 +50,11 @@ impl Scheduler {
         while let Some(rest) = queue.peek() {
             let active = || flows.iter().filter(|flow| flow.outbox.is_active());
             let stripe = rest.total.div_ceil(active().count().max(1) as u32);
-            let is_small = rest.total as usize <= BULK;
             let finish = |flow: &Flow| {
-                // Small messages that asked for no answer have probably arrived.
-                let ahead = flow.outbox.backlog() - if is_small { flow.outbox.unasked() } else { 0 };
-                let bytes = ahead + u64::from(self.chunk_size(flow, stripe).min(rest.len));
+                let bytes = flow.outbox.backlog() + u64::from(self.chunk_size(flow, stripe).min(rest.len));
                 bytes as f64 / self.planned_rate(flow)
             };
-            // Among equals, large chunks take turns, and small messages keep to one flow, which stays warm.
-            let order = |flow: &Flow| (finish(flow).to_bits(), (!is_small).then_some(flow.outbox.used_at));
+            let order = |flow: &Flow| (finish(flow).to_bits(), flow.outbox.used_at);
             let Some(flow) = active().filter(|flow| self.has_room(flow)).min_by_key(|flow| order(flow))
             else {
                 return;
@@ -102,13 +97,13 @@ impl Scheduler {
     fn chunk_size(&self, flow: &Flow, stripe: u32) -> u32 {
         let (rate, smallest) =
             (flow.outbox.typical_rate, if self.is_lone { 2 * MIN_CHUNK } else { MIN_CHUNK });
-        let stripe = stripe.max(bytes_in(STRIPE_TIME, rate.max(self.flow_rate))).max(MIN_STRIPE);
+        let stripe = stripe.max(bytes_in(STRIPE_TIME, rate.max(self.flow_rate))).max(MIN_CHUNK / 2);
         bytes_in(CHUNK_TIME, rate).max(smallest).min(stripe).min(MAX_CHUNK as u32)
     }
 
     /// A flow has one large chunk at a time that is not written, so a slow thread holds up no more than that.
     fn has_room(&self, flow: &Flow) -> bool {
-        flow.outbox.unwritten() < MIN_STRIPE.into() && flow.outbox.backlog() < self.window(flow)
+        flow.outbox.unwritten() < (MIN_CHUNK / 2).into() && flow.outbox.backlog() < self.window(flow)
     }
 
     /// A flow holds a few round trips' worth, so that little is caught in it if its path turns bad.

@@ -187,7 +187,6 @@ impl<R: Region> Sender<R> {
                 working,
                 round_trip,
                 thread_flows: self.threads.max(if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 }),
-                load: self.queue.bytes_under_way().max(delivered),
                 min_round_trip: self.min_round_trip,
                 fan_in: self.fan_in,
             };
