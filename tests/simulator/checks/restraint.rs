@@ -10,7 +10,7 @@ use crate::world::World;
 
 const SEEDS: u64 = 6;
 const LASTS: Duration = ms(4000);
-/// Where no packet is lost, resends cost at most this part of what is delivered.
+/// Outside a crowd, resends cost at most this part of what is delivered.
 const DELIVERED_PER_RESENT: u64 = 100;
 /// What an interface starts with, as many again for a probe, and a few pings.
 const DIALS_PER_RANK: usize = 2 * 16 + 8;
@@ -55,11 +55,12 @@ fn assert_restraint(seed: u64, make: fn(&mut Random, Network) -> Scenario) {
     let (resent, replaced) =
         tallies().fold((0, 0), |sum, it| (sum.0 + it.resent_bytes, sum.1 + it.replacements));
     let (delivered, dials) = (world.delivered() as u64, world.kernel.connections.len());
-    // A flow that a full queue has sent into a timeout is rightly replaced, if the link stays full.
+    // In a crowd, flows time out or fall far below their peak, and are replaced. The link must stay full.
+    let is_crowded = world.kernel.dropped > 0 || world.scenario.hosts.is_some();
     let fills_link = delivered as f64 * 8.0 > 0.85 * network.rails[0] * LASTS.as_secs_f64();
     let is_quiet = resent < delivered / DELIVERED_PER_RESENT && dials <= DIALS_PER_RANK * world.ranks.len();
     assert!(
-        is_quiet || (world.kernel.dropped > 0 && fills_link),
+        is_quiet || (is_crowded && fills_link),
         "{resent} of {delivered} bytes resent, {replaced} flows replaced, {dials} dials, on {network:?}",
     );
 }
