@@ -70,7 +70,7 @@ pub(super) struct Share {
     pub queueing_rate: Option<f64>,
     /// The share of their time that the threads have lately spent writing.
     pub writing: f64,
-    /// Whether the last resend on the interface was useful.
+    /// Whether resends or more flows are known to help on the interface.
     pub paths_differ: bool,
     /// What one flow can carry, in bytes a second.
     pub flow_rate: f64,
@@ -135,7 +135,9 @@ struct Interface {
     /// The share of time that each thread has spent writing, over about [`EPOCH_TIME`] or an epoch's bytes.
     writing: f64,
     needs_few: bool,
+    /// The last resend was useful, and the last probe found many flows clearly better.
     paths_differ: bool,
+    many_help: bool,
     is_probing: bool,
     /// Epochs in the present probe or steady spell, and the length of the last steady one.
     age: usize,
@@ -168,7 +170,7 @@ impl FlowBudget {
         share.queueing_rate =
             Some(interface.link_rate).filter(|&rate| rate > 0.0 && interface.backlog as f64 > in_flight);
         share.writing = interface.writing;
-        share.paths_differ = interface.paths_differ;
+        share.paths_differ = interface.paths_differ || interface.many_help;
     }
 
     /// Counts a receiver as busy or no longer so.
@@ -291,6 +293,7 @@ impl Interface {
             || self.many.sum(|it| it.writing_seconds) >= WRITING_SHARE * self.many.sum(|it| it.seconds);
         if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
             let needs_few = many < LEAST_GAIN * few;
+            self.many_help = is_clear;
             let is_unchanged = std::mem::replace(&mut self.needs_few, needs_few) == needs_few;
             self.spell = if is_unchanged { SPELL_GROWTH * self.spell } else { 0 }.max(if needs_few {
                 SHORTEST_SPELL_WITH_FEW

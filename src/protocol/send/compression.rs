@@ -14,6 +14,9 @@ const COST_RISE: f64 = 1.1;
 /// Threads that write for this share of their time read for about as much, and have little left. Compressing
 /// counts as writing, so near this limit only a share of the chunks is compressed.
 const MOST_WRITING: f64 = 0.4;
+/// A gain of this many times the cost covers decoding too, so it may take time from reading.
+const LARGE_GAIN: f64 = 3.0;
+const MOST_WRITING_FOR_LARGE_GAIN: f64 = 0.8;
 /// A receiver has time if it had nothing else to do at this share of its acknowledgements.
 const LEAST_IDLE_ACKS: f64 = 0.1;
 /// A comm whose data does not pay tries one chunk in this many, in case that has changed.
@@ -46,11 +49,16 @@ impl Compressor {
         if chunk.len < SMALLEST_CHUNK || self.mode != Compression::Auto {
             return chunk.len >= SMALLEST_CHUNK && self.mode == Compression::On;
         }
-        let has_time = share.writing < MOST_WRITING && self.idle_acks.get() > Some(LEAST_IDLE_ACKS);
-        let Some(link_rate) = share.queueing_rate.filter(|_| has_time) else { return false };
-        let pays = |(saving, cost)| saving / link_rate > cost / threads as f64;
+        let receiver_has_time = self.idle_acks.get() > Some(LEAST_IDLE_ACKS);
+        let Some(link_rate) = share.queueing_rate.filter(|_| receiver_has_time) else { return false };
+        // The time saved on the wire, over the time that the threads take for it.
+        let gain =
+            self.saving.get().zip(self.cost).map(|(saving, cost)| saving / link_rate * threads as f64 / cost);
+        if share.writing >= if gain > Some(LARGE_GAIN) { MOST_WRITING_FOR_LARGE_GAIN } else { MOST_WRITING } {
+            return false;
+        }
         self.skipped += 1;
-        let tries = self.saving.get().zip(self.cost).is_none_or(pays) || self.skipped >= SAMPLE_EVERY;
+        let tries = gain.is_none_or(|gain| gain > 1.0) || self.skipped >= SAMPLE_EVERY;
         self.skipped *= u32::from(!tries);
         tries
     }

@@ -35,7 +35,7 @@ pub(super) struct LossDetector {
     pub round_trip: Duration,
     /// The least that a flow should carry, even if its siblings do not.
     pub expected_rate: f64,
-    /// Until a resend has been useful, a flow must also be late by [`Self::patience`].
+    /// Until resends or more flows are known to help, a flow must also be late by [`Self::patience`].
     pub paths_differ: bool,
     margin: f64,
     /// When the last frame was sent that arrived on time, that arrived at all, and that was large and arrived.
