@@ -41,6 +41,8 @@ pub(in crate::protocol) struct Sender<R> {
     pub compressor: Compressor,
     /// When a flow was last lost with data that has yet to arrive.
     pub data_lost_at: Option<Time>,
+    /// Silent flows whose chunks were resent and have still not arrived, at the last review.
+    stuck_flows: usize,
     scheduler: Scheduler,
     loss: LossDetector,
     spare: Spare,
@@ -86,6 +88,7 @@ impl<R: Region> Sender<R> {
             path_mtu: PathMtu::new(peer_host),
             compressor: Compressor::new(compression),
             data_lost_at: None,
+            stuck_flows: 0,
             scheduler: Scheduler::default(),
             loss: LossDetector::new(budget.clone()),
             spare: Spare::default(),

@@ -53,6 +53,7 @@ impl<R: Region> Sender<R> {
         }
         self.close_replaced_flows(flows, host, tally, now);
         self.close_unused_flows(flows, host, now);
+        self.count_stuck_flows(flows, now);
         (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted, self.path_mtu.limit));
         if self.queue.has_undelivered() {
             // What the receiver volunteers may be lost with a flow.
@@ -120,6 +121,16 @@ impl<R: Region> Sender<R> {
             self.wanted * self.rails == 1 && (self.share.flows > 0 || self.max_flows == 1);
         self.scheduler.round_trip = self.loss.round_trip;
         self.scheduler.flow_rate = self.share.flow_rate;
+    }
+
+    /// Data that sticks on flow after flow is lost, though none of them is closed.
+    fn count_stuck_flows(&mut self, flows: &Flows, now: Time) {
+        let is_stuck = |flow: &&Flow| flow.silent && flow.outbox.is_benched() && self.holds_data(flow);
+        let count = flows.iter().filter(is_stuck).count();
+        let has_grown = count > std::mem::replace(&mut self.stuck_flows, count);
+        if count > 1 && (has_grown || flows.is_full()) {
+            self.data_lost_at = Some(now);
+        }
     }
 
     /// Make before break: a flow that is slow or silent stays open until its chunks have arrived on another.
