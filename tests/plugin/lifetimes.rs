@@ -136,9 +136,9 @@ fn sends_that_a_socket_would_have_held_arrive_after_an_abort_or_an_exit() {
                 match ending {
                     Ending::Abort => regions.into_iter().for_each(|region| comm.deregister(region)),
                     Ending::Close => {
-                        // A new comm's flow may still be on its way to this thread.
+                        // Its later chunks are written during `test`.
                         wait_until("the write", || {
-                            bytes_sent_on_r0() > before + SIZE / 20 || requests[0].test() != Ok(None)
+                            requests[0].test() != Ok(None) || bytes_sent_on_r0() > before + SIZE / 5
                         });
                         job.comms.remove(0).close();
                     }

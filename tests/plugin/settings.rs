@@ -108,8 +108,10 @@ fn on_a_host_with_rdma_it_offers_no_device_unless_the_job_asks_for_it() {
         (("NCCL_BRAID_ENCRYPT", "on"), 1, 1),
         (("NCCL_IB_DISABLE", "1"), 1, 0),
     ] {
-        let rank =
-            Rank::under(&["unshare", "--mount", "sh", "-c", script], &[("NCCL_IB_DISABLE", "0"), given]);
+        let rank = Rank::under(
+            &["unshare", "--mount", "sh", "-c", script],
+            &[("NCCL_IB_DISABLE", "0"), ("NCCL_BRAID_ENCRYPT", "auto"), given],
+        );
         let offered = rank.run((), |job, ()| job.nccl().devices());
         assert_eq!((offered, rank.lines_with("WARN").len()), (devices, warnings), "{given:?}");
         assert_eq!(rank.lines_with("mlx5_0").is_empty(), given.0 == "NCCL_IB_DISABLE");

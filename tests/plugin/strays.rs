@@ -90,7 +90,7 @@ fn a_crowd_of_strays_takes_few_descriptors_and_few_lines_of_the_log() {
 
 #[test]
 fn a_handshake_may_come_in_pieces_and_nonsense_after_it_is_a_remote_error() {
-    let rank = Rank::on_loopback(&[]);
+    let rank = Rank::on_loopback(&[("NCCL_BRAID_ENCRYPT", "off")]);
     let listener = decode(&rank.listen());
     let words = hello(&listener, protocol::Role::Sender, b"");
     let mut peer = call(&listener, &words[..3]);

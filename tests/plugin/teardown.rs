@@ -211,7 +211,7 @@ fn the_last_close_gives_descriptors_back_without_a_sweep() {
         rank.listen();
     }
     let sweeps = || pair.ranks().map(|rank| rank.counters().process.uptime_ms);
-    let descriptors = || pair.ranks().map(|rank| rank.descriptors("").len());
+    let descriptors = || pair.ranks().map(|rank| rank.descriptors("socket").len());
     let (_, before) = (sweeps(), descriptors());
     wait_until("a comm's whole life between two sweeps", || {
         let last = sweeps();
