@@ -173,9 +173,11 @@ impl Liveness {
         is_due
     }
 
-    /// For how long the peer's Braid has said nothing, once that is past the limit and a ping.
-    pub fn unanswered(&self, limit: Duration) -> Option<Duration> {
-        Some(self.unanswered_for).filter(|&time| time >= limit.max(2 * ping_gap(limit)))
+    /// For how long the peer's Braid has said nothing, once that is past the limit and a ping. While a dial
+    /// has not connected, the network may be at fault, and keep-alives may be about to show it.
+    pub fn unanswered(&self, flows: &Flows, limit: Duration) -> Option<Duration> {
+        let is_dialing = flows.iter().any(|flow| matches!(flow.stage, Stage::Dialing { .. }));
+        Some(self.unanswered_for).filter(|&time| !is_dialing && time >= limit.max(2 * ping_gap(limit)))
     }
 
     /// Whether the last check found no flow answered, and the peer was not heard in it or by a new flow since.

@@ -96,7 +96,7 @@ impl<R: Region> Endpoint<R> {
                 _ if refused.is_some() => Some(Symptom::Refused),
                 time if !time.is_zero() && self.liveness.loses_data(now) => Some(Symptom::DataLost(time)),
                 time if !time.is_zero() && self.liveness.is_silent() => Some(Symptom::Unreachable(time)),
-                _ => self.liveness.unanswered(self.unanswered_limit()).map(Symptom::Unanswered),
+                _ => self.liveness.unanswered(&self.flows, self.unanswered_limit()).map(Symptom::Unanswered),
             };
         }
         let timed_out = unreachable.filter(|&time| self.timeout.is_some_and(|limit| time >= limit));

@@ -176,6 +176,25 @@ fn only_a_stopped_peer_is_said_not_to_answer() {
 }
 
 #[test]
+fn a_peer_that_is_cut_off_is_never_said_to_be_stopped() {
+    // Keep-alives show the cut later than the shortest timeout, by how it falls between them.
+    for (timeout, cut_at) in [2000, 5000].into_iter().flat_map(|it| (1..20).map(move |nth| (it, 110 * nth))) {
+        let mut script = [Message::of(MIB); 2];
+        script[1].pauses = [ms(cut_at), ms(cut_at / 2)];
+        let incidents = vec![(ms(cut_at), Incident::Outage { rail: 0, lasts: HOUR })];
+        let mut world =
+            World::new(Scenario { incidents, timeout: Some(ms(timeout)), ..Scenario::stream(&script) });
+        for step in 0..100 {
+            world = world.run(ms(cut_at + 100 * step));
+            for side in [SENDER, RECEIVER] {
+                let symptom = world.endpoint(side).symptom();
+                assert!(!matches!(symptom, Some(Symptom::Unanswered(_))), "{side}, cut at {cut_at} ms");
+            }
+        }
+    }
+}
+
+#[test]
 fn an_abort_delivers_what_a_socket_would_have_held() {
     // An even seed closes without deregistering, and so copies nothing.
     for (seed, size, count) in [(1, MIB, 4), (2, 100 * KIB, 1)] {
