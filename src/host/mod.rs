@@ -25,7 +25,7 @@ pub fn name() -> String {
 }
 
 /// An anonymous file. glibc has a wrapper for this call only from 2.27, and releases must load on 2.17.
-pub(crate) fn memory_file(name: &str) -> io::Result<File> {
+pub fn memory_file(name: &str) -> io::Result<File> {
     let name = CString::new(name)?;
     // SAFETY: the name ends in a null and outlives the call.
     let fd =

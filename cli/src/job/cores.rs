@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use clap::value_parser;
+use nccl_net_braid::host;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cores.so"));
@@ -63,7 +63,7 @@ impl SlowedClock {
 
     pub fn start(self) -> Result<Running> {
         // In memory, since /tmp may forbid running code.
-        let mut library = File::from(memfd_create("cores.so", MFdFlags::MFD_CLOEXEC)?);
+        let mut library = host::memory_file("cores.so")?;
         library.write_all(LIBRARY).context("cannot unpack the slowed clock")?;
         let (allowed, over) = (sched_getaffinity(Pid::from_raw(0))?, Arc::new(AtomicBool::new(false)));
         // Under a quota, spinning would use up the ranks' time.
