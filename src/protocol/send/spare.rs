@@ -21,6 +21,8 @@ enum Stage {
     Wanted,
     /// It carries filler as large as a chunk.
     Probing(FlowId),
+    /// It has delivered that, and the others are still held up.
+    Passed,
 }
 
 #[derive(Debug, Default)]
@@ -34,6 +36,11 @@ pub(super) struct Spare {
 impl Spare {
     pub fn is_wanted(&self) -> bool {
         self.stage == Stage::Wanted
+    }
+
+    /// Whether it has found a free path beside those of the flows that are held up.
+    pub fn has_found_path(&self) -> bool {
+        matches!(self.stage, Stage::Probing(_) | Stage::Passed)
     }
 
     /// Whether it needs the kernel's word on the flows, which is so while they may all be held up.
@@ -82,9 +89,9 @@ impl Spare {
         let is_timed_out = |flow: &Flow| host.silence(flow.id) >= Some(4 * patience);
         match self.stage {
             Stage::Probing(id) if flows.get(id).is_none_or(|flow| flow.outbox.backlog() == 0) => {
-                self.stage = Stage::Unwanted;
+                self.stage = if flows.get(id).is_some() { Stage::Passed } else { Stage::Unwanted };
             }
-            Stage::Wanted if !is_busy => self.stage = Stage::Unwanted,
+            Stage::Wanted | Stage::Passed if !is_busy => self.stage = Stage::Unwanted,
             _ if due.is_some_and(|due| now >= due) && (active.all(is_timed_out) || may_try()) => {
                 self.stage = Stage::Wanted;
                 self.backoff.wait(patience, now);

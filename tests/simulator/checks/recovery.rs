@@ -8,7 +8,7 @@ use nccl_net_braid::protocol::{BULK, Failure};
 
 use crate::net::Fault;
 use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, TIMEOUT, ms};
-use crate::workload::{MIB, Message};
+use crate::workload::{KIB, MIB, Message};
 use crate::world::World;
 
 /// The flows that an interface starts with.
@@ -87,6 +87,18 @@ fn a_lone_flow_that_turns_slow_is_replaced() {
         });
         let finished = *world.callers[RECEIVER].done_at.last().unwrap();
         assert!(finished < ms(10_500), "{finished:?}, against 10.07 s at full speed");
+    }
+}
+
+#[test]
+fn a_slow_flow_is_replaced_though_each_of_its_small_messages_is_only_a_little_late() {
+    for at in (100..300).step_by(37) {
+        let mut scenario = Scenario { max_flows: 1, ..Scenario::stream(&vec![Message::of(4 * KIB); 20_000]) };
+        (scenario.network.rails, scenario.incidents) =
+            (vec![2e9], vec![(ms(at), Incident::All(Fault::Slow))]);
+        scenario.workload.comms[0].window = 8;
+        let finished = *World::survive(scenario).callers[RECEIVER].done_at.last().unwrap();
+        assert!(finished < ms(500), "{finished:?} after a fault at {at} ms, against 0.33 s at full speed");
     }
 }
 

@@ -42,7 +42,7 @@ impl<R: Region> Sender<R> {
         (0..self.rails).for_each(|rail| self.arrange(flows, rail));
         let utilization = self.utilization();
         let has_room = utilization.is_none_or(|share| share < FULL);
-        self.loss.paths_differ = self.share.paths_differ;
+        self.loss.paths_differ = self.share.paths_differ || self.spare.has_found_path();
         self.loss.expected_rate = if has_room { self.share.flow_rate / 2.0 } else { 0.0 };
         let mut findings = self.loss.review(flows, &mut self.queue, host, has_room, now);
         self.in_doubt = findings.in_doubt && (has_room || findings.filler.is_some());
