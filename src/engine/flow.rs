@@ -13,7 +13,7 @@ use super::task::{ERROR, HUNG_UP, POLLED, READABLE, TaskState, WOKEN, WRITABLE};
 use crate::config::ZeroCopy;
 use crate::connect::dial;
 use crate::protocol::{
-    FlowId, Loss, MAX_CHUNK, MAX_PARTS, Part, Region, SharedEndpoint, Stream, Target, Written,
+    BULK, FlowId, Loss, MAX_CHUNK, MAX_PARTS, Part, Region, SharedEndpoint, Stream, Target, Written,
 };
 use crate::sync::lock;
 use crate::sys::clock;
@@ -64,6 +64,9 @@ struct Io {
     is_parked: bool,
     has_frames: bool,
     reports_drain: bool,
+    /// The socket's `SO_RCVLOWAT`, and whether the kernel can be trusted with one, once that has been asked.
+    low_water: usize,
+    allows_low_water: Option<bool>,
     zero_copy: ZeroCopySends,
     /// The comm counts it among the flows whose pages the kernel may hold.
     has_pages: bool,
@@ -89,6 +92,8 @@ impl Flow {
             is_parked: false,
             has_frames: true,
             reports_drain: false,
+            low_water: 1,
+            allows_low_water: None,
             zero_copy: ZeroCopySends::default(),
             has_pages: false,
             is_draining: false,
@@ -284,6 +289,17 @@ impl Flow {
         }
     }
 
+    /// A thread that `sleeps` is woken when the rest of a chunk is there, and not by each of its packets.
+    fn set_low_water(&self, io: &mut Io, sleeps: bool) {
+        let awaited = io.stream.reader.awaited();
+        let is_allowed = || self.socket.allows_receive_low_water(MAX_CHUNK);
+        let waits = sleeps && awaited > BULK && *io.allows_low_water.get_or_insert_with(is_allowed);
+        let low_water = if waits { awaited } else { 1 };
+        if std::mem::replace(&mut io.low_water, low_water) != low_water {
+            self.socket.set_receive_low_water(low_water);
+        }
+    }
+
     /// Moves the flow to its comm's executor, and has epoll watch it there unless it `has_more` to do anyway.
     fn watch(self: &Arc<Self>, io: &mut Io, has_more: bool, comm: &mut Locker) {
         let awaits_drain =
@@ -294,6 +310,9 @@ impl Flow {
         let executor = self.connection.executor(self.rail);
         if let Some((old, key)) = io.registration.take_if(|(old, _)| !Arc::ptr_eq(old, executor)) {
             old.deregister(self, key);
+        }
+        if !has_more {
+            self.set_low_water(io, executor.is_one_shot);
         }
         match &io.registration {
             Some(_) if has_more && executor.is_one_shot => return,

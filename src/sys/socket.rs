@@ -82,6 +82,21 @@ impl Socket {
         let _ = set_option(&*self.inner, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, is_wanted.into());
     }
 
+    /// Makes the socket count as readable only when it holds this many bytes, or has ended.
+    pub fn set_receive_low_water(&self, bytes: usize) {
+        // Where the option is missing, the socket is only reported early.
+        let _ = set_option(&*self.inner, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as c_int);
+    }
+
+    /// Whether a low-water mark of this many bytes is sure to be reached. From Linux 4.18 the mark makes room
+    /// for itself, and a closing window overrides it.
+    pub fn allows_receive_low_water(&self, bytes: usize) -> bool {
+        self.set_receive_low_water(bytes);
+        let has_room = self.inner.recv_buffer_size().is_ok_and(|size| size > bytes);
+        self.set_receive_low_water(1);
+        has_room
+    }
+
     /// Resets the connection and drops what is unsent, but keeps the socket and its notifications.
     pub fn disconnect(&self) {
         let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; _] };

@@ -81,6 +81,11 @@ impl<R: Region> Reader<R> {
         self.unread.is_some()
     }
 
+    /// The bytes that must still come before the frame can be checked, or 0 between frames.
+    pub fn awaited(&self) -> usize {
+        if let Stage::Payload(payload) = &self.stage { payload.left() } else { 0 }
+    }
+
     /// Plans a read, which [`Stream::finish_read`](super::Stream::finish_read) must follow. `None` if
     /// the flow is not to be read until the endpoint names it as ready.
     pub fn plan(&mut self, comm: &mut impl SharedEndpoint<R>) -> Option<ReadPlan> {
