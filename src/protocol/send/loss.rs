@@ -20,7 +20,7 @@ use crate::protocol::wire::frame::Frame;
 /// margin, and a useful one narrows it again.
 const MARGIN: std::ops::RangeInclusive<f64> = 1.5..=6.0;
 /// Added for the jitter of two polling threads, as in QUIC's timers.
-const GRANULARITY: Duration = Duration::from_millis(1);
+pub(super) const GRANULARITY: Duration = Duration::from_millis(1);
 /// Longer than TCP's delayed acknowledgement (40 ms), so a healthy flow is never this quiet.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// TCP has timed out twice by now, so the path is more likely dead than crowded.

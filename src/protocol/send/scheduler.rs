@@ -3,19 +3,21 @@
 
 use std::time::Duration;
 
+use super::loss::GRANULARITY;
 use super::queue::Queue;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::host::{Region, Time};
 use crate::protocol::limits::{BULK, EAGER_MAX, MAX_CHUNK, MESSAGE_WINDOW};
 use crate::protocol::tally::Tally;
-use crate::protocol::wire::frame::Frame;
+use crate::protocol::wire::frame::{Chunk, Frame};
 
 /// A chunk takes about this long, which is how soon a late flow shows.
 const CHUNK_TIME: Duration = Duration::from_millis(2);
 /// One of TCP's largest segments. Below it, acknowledgements cost more than finer balance gains.
 pub(super) const MIN_CHUNK: u32 = 64 << 10;
-/// Flows share a message in stripes that take at least this long, which is many times what a chunk costs.
-const STRIPE_TIME: Duration = Duration::from_micros(200);
+/// Work that takes a flow less than this is not worth a stripe or an acknowledgement of its own: no timer
+/// could tell that it is late.
+const STRIPE_TIME: Duration = GRANULARITY;
 /// A rate that was measured in bursts is low, and a window must leave it room to grow, as BBR's does.
 const WINDOW_GAIN: u32 = 3;
 /// While the best flow is busy, another takes the chunk if it needs at most this many times as long.
@@ -63,19 +65,10 @@ impl Scheduler {
                 return;
             }
             let (chunk, is_resend) = queue.take(rest, self.chunk_size(flow, stripe));
-            // An acknowledgement for each small message would double its cost, so one is asked for
-            // only in time to keep the windows open.
+            // A comm's window of messages stays open only if one is acknowledged now and then.
             self.unasked_chunks += 1;
-            let unasked = flow.outbox.unasked() + u64::from(chunk.len);
-            let wants_ack = is_resend
-                || self.unasked_chunks >= MESSAGE_WINDOW / 3
-                || match chunk.total as usize > self.largest_eager() {
-                    true if self.is_lone => {
-                        chunk.is_last() || unasked >= bytes_in(CHUNK_TIME, flow.outbox.typical_rate).into()
-                    }
-                    true => true,
-                    false => unasked >= UNASKED_BYTES.min(self.window(flow) / 2),
-                };
+            let wants_ack =
+                is_resend || self.unasked_chunks >= MESSAGE_WINDOW / 3 || self.needs_ack(flow, &chunk);
             if wants_ack {
                 self.unasked_chunks = 0;
             }
@@ -85,6 +78,20 @@ impl Scheduler {
             let id = flow.id;
             flows.get_mut(id).into_iter().for_each(|flow| flow.outbox.used_at = now);
             flows.send(id, Frame::Data { chunk, wire_len: chunk.len, wants_ack }, now);
+        }
+    }
+
+    /// An acknowledgement would double the cost of a small message, and add a sixth to that of a chunk on a
+    /// fast flow. The receiver sends one anyway when a message above [`EAGER_MAX`] is whole.
+    fn needs_ack(&self, flow: &Flow, chunk: &Chunk) -> bool {
+        let (size, unasked) = (chunk.total as usize, flow.outbox.unasked() + u64::from(chunk.len));
+        if size <= self.largest_eager() {
+            unasked >= UNASKED_BYTES.min(self.window(flow) / 2)
+        } else if self.is_lone {
+            chunk.is_last() || unasked >= bytes_in(CHUNK_TIME, flow.outbox.typical_rate).into()
+        } else {
+            let is_fast = |rate| unasked < bytes_in(STRIPE_TIME, rate).into();
+            size <= EAGER_MAX || !flow.outbox.estimate.rate().is_some_and(is_fast)
         }
     }
 
