@@ -1,6 +1,7 @@
 //! The table of a comm's flows, and what both roles keep about each.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::flow_id::{FlowId, FlowSet};
 use super::host::Time;
@@ -11,6 +12,8 @@ use super::wire::frame::Frame;
 
 /// Room for the flows in use, and for as many again being dialled, benched or not yet known dead.
 const MAX_SLOTS: usize = 2 * MAX_FLOWS;
+/// Longer than the pause between a sender's probes, whose answer may be on its way.
+pub(super) const SILENT_AFTER: Duration = Duration::from_secs(1);
 
 /// What the driver must do with a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +81,11 @@ impl Flow {
 
     pub fn is_greeting(&self) -> bool {
         self.stage == Stage::Greeting
+    }
+
+    /// Whether it is known to do better than a silent flow, and has not merely been idle through an outage.
+    pub fn is_answering(&self, now: Time) -> bool {
+        self.is_open() && !self.silent && now < self.heard + SILENT_AFTER
     }
 }
 

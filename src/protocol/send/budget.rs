@@ -25,16 +25,20 @@ const RESEND_BURST: u64 = 4 << 20;
 const CROWDED_FOR: Duration = Duration::from_secs(2);
 /// Many flows are at first this many, which fills a link under the caps of the large clouds...
 const FIRST_FLOWS: f64 = 16.0;
-/// ...and then at least half as many, and this many for each that is needed. The rest find out whether more would pay, and fill the paths
-/// that hashing left empty.
+/// ...and then at least half as many, and this many for each that is needed. The rest find out whether more
+/// would pay, and fill the paths that hashing left empty.
 const HEADROOM: f64 = 2.0;
 /// A rate is measured over at least this many bytes, which is several times a shaper's burst...
 const EPOCH_BYTES: f64 = (1 << 20) as f64;
 /// ...this many round trips, and this long.
 const EPOCH_ROUND_TRIPS: u32 = 2;
 const EPOCH_TIME: Duration = Duration::from_millis(2);
+/// A busy comm reports at every review. After this long without one, it was this process that stood still.
+const PAUSED_AFTER: Duration = Duration::from_millis(20);
 /// A rate is the mean of this many epochs, which is also the length of a probe that goes well.
 const EPOCHS: usize = 8;
+/// The first probe comes once TCP's slow start has left the mean.
+const FIRST_SPELL: usize = 2 * EPOCHS;
 /// A steady spell lasts at least this many epochs, which keeps a probe's cost to a few percent. After a probe
 /// that changed nothing, the next is this many times as long.
 const SHORTEST_SPELL: usize = 256;
@@ -48,8 +52,6 @@ const PEAK_KEPT: f64 = 0.99;
 const LEAST_GAIN: f64 = 1.1;
 /// Bytes are queueing when they take this much longer than the path, which is more than two threads add.
 const QUEUEING: Duration = Duration::from_micros(200);
-/// Threads that spend this share of their time writing, and as much reading, may well be the limit.
-const WRITING_SHARE: f64 = 0.25;
 
 /// Shared by the comms that a process has on one interface.
 #[derive(Debug, Default)]
@@ -105,8 +107,6 @@ struct Epoch {
     bytes: f64,
     seconds: f64,
     flow_seconds: f64,
-    /// What each thread spent in writes.
-    writing_seconds: f64,
 }
 
 /// The last epochs with few flows, or with many.
@@ -123,7 +123,8 @@ struct Interface {
     backlog: u64,
     ticked_at: Time,
     epoch: Epoch,
-    /// Bytes that flows were given before their number last changed, and that say nothing of the new one.
+    /// Bytes that flows were given before their number last changed or the process paused, and that say nothing
+    /// of the rate since.
     stale_bytes: u64,
     few: History,
     many: History,
@@ -142,8 +143,6 @@ struct Interface {
     /// Epochs in the present probe or steady spell, and the length of the last steady one.
     age: usize,
     spell: usize,
-    /// All the bytes of its epochs. The first spell ends by these, so that a fast link soon has its flows.
-    carried: f64,
     next_spare: Backoff,
     dials: TokenBucket<{ 2 * DIALS_PER_SECOND as u64 }>,
     dials_earned: u64,
@@ -256,7 +255,11 @@ impl Interface {
     fn measure(&mut self, report: &Report, now: Time) {
         let elapsed = now.saturating_sub(self.ticked_at);
         self.ticked_at += elapsed;
-        let seconds = if self.busy_comms > 0 { elapsed.as_secs_f64() } else { 0.0 };
+        let was_paused = self.busy_comms > 0 && elapsed > PAUSED_AFTER + 4 * report.round_trip;
+        if was_paused {
+            self.stale_bytes = self.backlog;
+        }
+        let seconds = if self.busy_comms > 0 && !was_paused { elapsed.as_secs_f64() } else { 0.0 };
         self.recent_bytes *= (-seconds * self.link_rate / EPOCH_BYTES).exp();
         self.recent_bytes += report.delivered as f64;
         let memory = (EPOCH_BYTES / self.link_rate.max(EPOCH_BYTES)).max(EPOCH_TIME.as_secs_f64());
@@ -267,7 +270,6 @@ impl Interface {
         }
         self.epoch.bytes += report.delivered as f64;
         self.epoch.seconds += seconds;
-        self.epoch.writing_seconds += report.writing.as_secs_f64();
         self.epoch.flow_seconds += seconds * self.working_flows as f64;
         let shortest = (EPOCH_ROUND_TRIPS * report.round_trip).max(EPOCH_TIME);
         if self.epoch.bytes >= EPOCH_BYTES
@@ -286,11 +288,8 @@ impl Interface {
         self.flow_rate =
             (PEAK_KEPT * self.flow_rate).max(if had_many { &self.many } else { &self.few }.flow_rate());
         self.age += 1;
-        self.carried += epoch.bytes;
         // Noise falls as a probe goes on, and one that is clearly losing ends early.
         let is_clear = many >= few * (LEAST_GAIN + 1.0 / self.age as f64);
-        let is_first_due = self.carried >= SHORTEST_SPELL as f64 * EPOCH_BYTES
-            || self.many.sum(|it| it.writing_seconds) >= WRITING_SHARE * self.many.sum(|it| it.seconds);
         if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
             let needs_few = many < LEAST_GAIN * few;
             self.many_help = is_clear;
@@ -300,10 +299,7 @@ impl Interface {
             } else {
                 SHORTEST_SPELL
             });
-        } else if !self.is_probing
-            && self.age >= self.spell.max(2 * EPOCHS)
-            && (self.spell > 0 || is_first_due)
-        {
+        } else if !self.is_probing && self.age >= self.spell.max(FIRST_SPELL) {
             *if had_many { &mut self.few } else { &mut self.many } = History::default();
         } else {
             return;

@@ -14,9 +14,10 @@ const COST_RISE: f64 = 1.1;
 /// Threads that write for this share of their time read for about as much, and have little left. Compressing
 /// counts as writing, so near this limit only a share of the chunks is compressed.
 const MOST_WRITING: f64 = 0.4;
-/// A gain of this many times the cost covers decoding too, so it may take time from reading.
-const LARGE_GAIN: f64 = 3.0;
-const MOST_WRITING_FOR_LARGE_GAIN: f64 = 0.8;
+/// The least gain behind bytes that TCP has yet to send, where encoding delays nothing...
+const LEAST_GAIN_IN_QUEUE: f64 = 1.0;
+/// ...and elsewhere, where a chunk waits for its encoding and for as long again to be decoded.
+const LEAST_GAIN: f64 = 2.0;
 /// A receiver has time if it had nothing else to do at this share of its acknowledgements.
 const LEAST_IDLE_ACKS: f64 = 0.1;
 /// A comm whose data does not pay tries one chunk in this many, in case that has changed.
@@ -45,21 +46,34 @@ impl Compressor {
         Self { mode, idle_acks: Ratio::default(), saving: Ratio::default(), cost: None, skipped: 0 }
     }
 
-    pub(super) fn should_try(&mut self, chunk: &Chunk, share: &Share, threads: usize) -> bool {
-        if chunk.len < SMALLEST_CHUNK || self.mode != Compression::Auto {
-            return chunk.len >= SMALLEST_CHUNK && self.mode == Compression::On;
-        }
+    /// The chunk's flow `is_backed_up` if its kernel holds bytes that it has not sent.
+    pub(super) fn should_try(
+        &mut self,
+        chunk: &Chunk,
+        is_backed_up: bool,
+        share: &Share,
+        threads: usize,
+    ) -> bool {
+        chunk.len >= SMALLEST_CHUNK
+            && match self.mode {
+                Compression::Off => false,
+                Compression::Auto => self.may_pay(is_backed_up, share, threads),
+                Compression::On => true,
+            }
+    }
+
+    fn may_pay(&mut self, is_backed_up: bool, share: &Share, threads: usize) -> bool {
         let receiver_has_time = self.idle_acks.get() > Some(LEAST_IDLE_ACKS);
         let Some(link_rate) = share.queueing_rate.filter(|_| receiver_has_time) else { return false };
+        if !is_backed_up && share.writing >= MOST_WRITING {
+            return false;
+        }
         // The time saved on the wire, over the time that the threads take for it.
         let gain =
             self.saving.get().zip(self.cost).map(|(saving, cost)| saving / link_rate * threads as f64 / cost);
-        if share.writing >= if gain > Some(LARGE_GAIN) { MOST_WRITING_FOR_LARGE_GAIN } else { MOST_WRITING } {
-            return false;
-        }
-        self.skipped += 1;
-        let tries = gain.is_none_or(|gain| gain > 1.0) || self.skipped >= SAMPLE_EVERY;
-        self.skipped *= u32::from(!tries);
+        let least_gain = if is_backed_up { LEAST_GAIN_IN_QUEUE } else { LEAST_GAIN };
+        let tries = gain.is_none_or(|gain| gain > least_gain) || self.skipped + 1 >= SAMPLE_EVERY;
+        self.skipped = if tries { 0 } else { self.skipped + 1 };
         tries
     }
 

@@ -6,15 +6,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::protocol::flow::{Flow, Flows, Stage};
+use crate::protocol::flow::{Flow, Flows, SILENT_AFTER, Stage};
 use crate::protocol::host::{Host, Time};
 
 /// How often a comm with pending work checks. Timeouts are whole seconds.
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// A longer gap between checks means that this process was paused, which is not the peer's fault.
 const LONGEST_STEP: Duration = Duration::from_secs(1);
-/// Longer than the pause between a sender's probes, whose answer may be on its way.
-const SILENT_AFTER: Duration = Duration::from_secs(1);
 /// By then TCP has timed out three times on a flow that connected and then stuck.
 const PROVEN_AFTER: Duration = Duration::from_secs(2);
 /// Keep-alive probes reveal a silence at most this long after it began.

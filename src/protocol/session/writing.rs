@@ -18,7 +18,7 @@ impl<R: Region> Endpoint<R> {
             Side::Receiver(receiver) => Some((receiver.poll_frame(flow)?, false)),
             Side::Sender(sender) => {
                 let frame = flow.outbox.take()?;
-                Some((frame, frame.chunk().is_some_and(|chunk| sender.should_compress(&chunk))))
+                Some((frame, frame.chunk().is_some_and(|chunk| sender.should_compress(&chunk, flow))))
             }
         }
     }

@@ -75,13 +75,19 @@ fn congestion_alone_is_no_fault_and_no_collapse() {
 
 #[test]
 fn a_flow_outlives_an_outage_where_no_new_one_can_open() {
-    for outage in [2500, 5000].map(ms) {
+    // The outage meets the comm with many flows, with one, and between the two.
+    for (from, outage) in (60..200).step_by(20).flat_map(|from| [(ms(from), ms(2500)), (ms(from), ms(5000))])
+    {
         let refusal = Filter { sizes: (0, usize::MAX), verdict: Verdict::DropDials, ..Filter::black_hole(0) };
         let loss = Incident::Outage { rail: 0, lasts: outage };
-        let incidents = vec![(ms(50), Incident::Filter(refusal)), (ms(100), loss)];
+        let incidents = vec![(ms(50), Incident::Filter(refusal)), (from, loss)];
         let world =
             World::new(Scenario { incidents, ..Scenario::stream(&[Message::of(MIB); 300]) }).run(HOUR);
-        assert_eq!([SENDER, RECEIVER].map(|end| world.callers[end].unfinished()), [0, 0], "{outage:?}");
+        assert_eq!(
+            [SENDER, RECEIVER].map(|end| world.callers[end].unfinished()),
+            [0, 0],
+            "{outage:?} from {from:?}"
+        );
     }
 }
 

@@ -71,8 +71,13 @@ fn damage_is_counted_by_the_end_that_reads_it_and_mended() {
 #[test]
 fn losing_every_flow_costs_milliseconds() {
     for (fault, limit) in [(Fault::Reset, ms(10)), (Fault::Silence, ms(100))] {
-        let gap = longest_gap(&World::survive(stream_with(Incident::All(fault))));
-        assert!(gap < limit, "{fault:?} cost {gap:?}");
+        // With many flows, and with one beside others on standby.
+        for at in (20..200).step_by(20).map(ms) {
+            let incidents = vec![(at, Incident::All(fault))];
+            let scenario = Scenario { incidents, ..Scenario::stream(&[Message::of(MIB); 300]) };
+            let gap = longest_gap(&World::survive(scenario));
+            assert!(gap < limit, "{fault:?} at {at:?} cost {gap:?}");
+        }
     }
 }
 

@@ -153,7 +153,10 @@ impl<R: Region> Sender<R> {
             }
             flow.outbox.awaits_drain = awaits_drain;
         });
-        let is_busy = self.queue.has_undelivered() && self.queue.bytes_under_way() > BULK as u64;
+        // A wait for the receiver says nothing of the interface.
+        let is_busy = self.queue.has_undelivered()
+            && self.queue.bytes_under_way() > BULK as u64
+            && !self.is_receiver_late;
         let is_working = |flow: &&Flow| flow.outbox.is_active() || flow.outbox.backlog() > BULK as u64;
         let allowed_before = self.share.flows.min(self.max_flows);
         self.report(if is_busy { flows.iter().filter(is_working).count() } else { 0 }, flows, now);
@@ -217,8 +220,8 @@ impl<R: Region> Sender<R> {
         self.queue.poll_copy(self.wants_copy(flows))
     }
 
-    pub fn should_compress(&mut self, chunk: &Chunk) -> bool {
-        self.compressor.should_try(chunk, &self.share, self.threads)
+    pub fn should_compress(&mut self, chunk: &Chunk, flow: &Flow) -> bool {
+        self.compressor.should_try(chunk, flow.outbox.has_unsent(), &self.share, self.threads)
     }
 
     pub fn awaits_drain(flow: &Flow) -> bool {

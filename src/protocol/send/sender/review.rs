@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Sender;
 use crate::protocol::flow::{Flow, Flows};
+use crate::protocol::flow_id::FlowId;
 use crate::protocol::host::{Host, Region, Time};
 use crate::protocol::limits::BULK;
 use crate::protocol::send::outbox::Standing;
@@ -86,6 +87,7 @@ impl<R: Region> Sender<R> {
             }
             if self.spare.handle_new_flow(id, met_queue) {
                 flows.send(id, Frame::Probe { filler: MIN_CHUNK }, now);
+                self.close_untried_flows(flows, id);
             }
         }
         for (flow, tcp) in flows.iter_mut().filter_map(|flow| host.tcp(flow.id).map(|tcp| (flow, tcp))) {
@@ -135,11 +137,11 @@ impl<R: Region> Sender<R> {
 
     /// Make before break: a flow that is slow or silent stays open until its chunks have arrived on another.
     fn close_replaced_flows(&mut self, flows: &mut Flows, host: &Host, tally: &mut Tally, now: Time) {
-        let has_active = flows.iter().any(|flow| flow.outbox.is_active());
+        let has_better = flows.iter().any(|flow| flow.outbox.is_active() && flow.is_answering(now));
         while let Some(id) = flows.find(|flow| {
             paths::needs_replacing(flow, now)
                 && !self.holds_data(flow)
-                && (has_active || flow.outbox.is_on_probation())
+                && (has_better || flow.outbox.is_on_probation())
         }) && let Some(flow) = flows.get(id)
         {
             if !flow.outbox.is_on_probation() {
@@ -169,6 +171,17 @@ impl<R: Region> Sender<R> {
                 false => at_once || outbox.used_at < unused_since,
             };
             has_active && is_spare && is_unused && !outbox.is_on_probation()
+        }) {
+            self.discard(flows, id);
+        }
+    }
+
+    /// What holds up every active flow and not the `spare` may have struck those on standby too. New flows
+    /// cost a round trip, and finding out would cost a timeout.
+    fn close_untried_flows(&mut self, flows: &mut Flows, spare: FlowId) {
+        while let Some(id) = flows.find(|flow @ Flow { outbox, .. }| {
+            let is_unused = outbox.standing == Standing::Standby && outbox.backlog() == 0;
+            flow.id != spare && flow.is_open() && is_unused && outbox.met_queue.is_some()
         }) {
             self.discard(flows, id);
         }
