@@ -3,6 +3,7 @@
 //! It measures, so it is run by hand: `cargo test -p braid --test trials -- --ignored --nocapture`.
 //! `TRIALS` is the number for each case, `AT_ONCE` how many run together, and `CASES` a pattern for
 //! the cases' names. With `ALERTS`, a Prometheus watches each. Odd views are kept in `VIEWS`.
+//! Trials that run together share one `/proc`, so each sees the others' ranks die.
 
 mod common;
 
@@ -143,7 +144,7 @@ fn trial(
 }
 
 #[test]
-#[ignore = "a measurement, which takes an hour"]
+#[ignore = "a measurement, which takes hours"]
 fn no_trial_names_a_wrong_host() {
     let Some(()) = common::namespaces() else { return };
     let number = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
@@ -189,7 +190,7 @@ fn no_trial_names_a_wrong_host() {
             }
         }
     };
-    std::thread::scope(|scope| (0..number("AT_ONCE", 2)).for_each(|_| _ = scope.spawn(work)));
+    std::thread::scope(|scope| (0..number("AT_ONCE", 1)).for_each(|_| _ = scope.spawn(work)));
     let scores = scores.into_inner().unwrap();
     scores.iter().for_each(|((name, case), counts)| println!("{name:10} {case:24} {counts:?}"));
     assert!(scores.values().all(|counts| !counts.contains_key(&Score::Wrong)));

@@ -64,9 +64,8 @@ struct Io {
     is_parked: bool,
     has_frames: bool,
     reports_drain: bool,
-    /// The socket's `SO_RCVLOWAT`, and whether the kernel can be trusted with one, once that has been asked.
+    /// The socket's `SO_RCVLOWAT`.
     low_water: usize,
-    allows_low_water: Option<bool>,
     zero_copy: ZeroCopySends,
     /// The comm counts it among the flows whose pages the kernel may hold.
     has_pages: bool,
@@ -93,7 +92,6 @@ impl Flow {
             has_frames: true,
             reports_drain: false,
             low_water: 1,
-            allows_low_water: None,
             zero_copy: ZeroCopySends::default(),
             has_pages: false,
             is_draining: false,
@@ -292,9 +290,7 @@ impl Flow {
     /// A thread that `sleeps` is woken when the rest of a chunk is there, and not by each of its packets.
     fn set_low_water(&self, io: &mut Io, sleeps: bool) {
         let awaited = io.stream.reader.awaited();
-        let is_allowed = || self.socket.allows_receive_low_water(MAX_CHUNK);
-        let waits = sleeps && awaited > BULK && *io.allows_low_water.get_or_insert_with(is_allowed);
-        let low_water = if waits { awaited } else { 1 };
+        let low_water = if sleeps && awaited > BULK { awaited } else { 1 };
         if std::mem::replace(&mut io.low_water, low_water) != low_water {
             self.socket.set_receive_low_water(low_water);
         }

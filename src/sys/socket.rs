@@ -4,8 +4,10 @@ use std::ffi::c_int;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use nix::sys::utsname::uname;
 use socket2::{Domain, TcpKeepalive, Type};
 
 use super::descriptor::Descriptor;
@@ -16,6 +18,8 @@ const KEEPALIVES_PER_TIMEOUT: u64 = 16;
 const KEEPALIVE_SECONDS: (u64, u64) = (1, 5);
 /// A flow that misses this many is closed by the kernel, and replaced when it is next needed.
 const KEEPALIVE_MISSES: u32 = 6;
+/// On an earlier Linux, a window that closes below `SO_RCVLOWAT` may never wake the reader.
+const FIRST_SOUND_LOW_WATER: (u32, u32) = (5, 12);
 const SO_INCOMING_NAPI_ID: c_int = 56;
 
 #[derive(Clone, Copy, Debug)]
@@ -82,19 +86,15 @@ impl Socket {
         let _ = set_option(&*self.inner, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, is_wanted.into());
     }
 
-    /// Makes the socket count as readable only when it holds this many bytes, or has ended.
+    /// Makes the socket count as readable only when it holds this many bytes, can take no more, or has ended.
+    /// Where the kernel cannot promise that, the socket is only reported early.
     pub fn set_receive_low_water(&self, bytes: usize) {
-        // Where the option is missing, the socket is only reported early.
-        let _ = set_option(&*self.inner, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as c_int);
-    }
-
-    /// Whether a low-water mark of this many bytes is sure to be reached. From Linux 4.18 the mark makes room
-    /// for itself, and a closing window overrides it.
-    pub fn allows_receive_low_water(&self, bytes: usize) -> bool {
-        self.set_receive_low_water(bytes);
-        let has_room = self.inner.recv_buffer_size().is_ok_and(|size| size > bytes);
-        self.set_receive_low_water(1);
-        has_room
+        static IS_SOUND: LazyLock<bool> = LazyLock::new(|| {
+            uname().is_ok_and(|it| version(&it.release().to_string_lossy()) >= Some(FIRST_SOUND_LOW_WATER))
+        });
+        if *IS_SOUND {
+            let _ = set_option(&*self.inner, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as c_int);
+        }
     }
 
     /// Resets the connection and drops what is unsent, but keeps the socket and its notifications.
@@ -172,6 +172,12 @@ pub fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// The major and minor number of a release such as "5.15.0-1054-gke".
+fn version(release: &str) -> Option<(u32, u32)> {
+    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(str::parse);
+    numbers.next()?.ok().zip(numbers.next()?.ok())
+}
+
 /// Whether a transfer's error tells of the path, as those from ICMP messages do.
 pub fn is_about_the_path(errno: i32) -> bool {
     use libc::{
@@ -179,4 +185,18 @@ pub fn is_about_the_path(errno: i32) -> bool {
     };
     [EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET, ENOPROTOOPT, EPERM, EPROTO]
         .contains(&errno)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_low_water_mark_is_kept_from_the_kernels_that_could_hang_on_it() {
+        let is_sound = |release| version(release) >= Some(FIRST_SOUND_LOW_WATER);
+        assert!(["5.12.0", "5.15.0-1054-gke", "6.1+", "10.0-rc1"].into_iter().all(is_sound));
+        assert!(
+            !["3.10.0-1160.el7.x86_64", "4.4.0", "5.4.0-216-generic", "5.11", ""].into_iter().any(is_sound)
+        );
+    }
 }

@@ -228,8 +228,10 @@ impl LossDetector {
     /// tail at once, and shows up a dead path on which nothing else is in flight. Returns whether one was due.
     fn probe(&self, flow: &mut Flow, findings: &mut Findings, now: Time) -> bool {
         let outbox = &flow.outbox;
+        // Only a flow that owes an answer is judged, so one that is stuck must be asked once.
+        let is_asked = flow.is_greeting() || outbox.awaited().is_some();
         let due = match (outbox.waits().next(), outbox.waits().next_back()) {
-            _ if flow.silent || outbox.unwritten() > 0 => return false,
+            _ if is_asked && (flow.silent || outbox.unwritten() > 0) => return false,
             _ if flow.is_greeting() => {
                 self.next_probe(flow.born, outbox.nudged_at.max(flow.born), self.patience())
             }

@@ -90,7 +90,7 @@ impl Scheduler {
         } else if self.is_lone {
             chunk.is_last() || unasked >= bytes_in(CHUNK_TIME, flow.outbox.typical_rate).into()
         } else {
-            let is_fast = |rate| unasked < bytes_in(STRIPE_TIME, rate).into();
+            let is_fast = |rate| unasked < u64::from(bytes_in(STRIPE_TIME, rate)).min(self.window(flow) / 2);
             size <= EAGER_MAX || !flow.outbox.estimate.rate().is_some_and(is_fast)
         }
     }
