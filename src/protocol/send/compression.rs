@@ -87,3 +87,32 @@ impl Compressor {
         self.idle_acks.sample(u8::from(has_spare_time).into(), 1.0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CHUNK: Chunk = Chunk { message: 0, offset: 0, len: 100_000, total: 100_000 };
+
+    /// How many of 128 chunks are tried, where one halves in 50 µs. On 1 GB/s that is a gain of 1.
+    fn tried(link_rate: f64, is_backed_up: bool, writing: f64, receiver_has_time: bool) -> usize {
+        let (mut compressor, mut share) = (Compressor::new(Compression::Auto), Share::default());
+        (share.queueing_rate, share.writing) = (Some(link_rate), writing);
+        compressor.handle_ack(receiver_has_time);
+        compressor.handle_tried(CHUNK.len, CHUNK.len / 2, Duration::from_micros(50));
+        (0..128).filter(|_| compressor.should_try(&CHUNK, is_backed_up, &share, 1)).count()
+    }
+
+    #[test]
+    fn a_chunk_must_save_its_encoding_behind_a_queue_and_its_decoding_too_elsewhere() {
+        let on = |is_backed_up| [0.45e9, 0.9e9, 1.1e9].map(|rate| tried(rate, is_backed_up, 0.0, true));
+        assert_eq!([on(true), on(false)], [[128, 128, 2], [128, 2, 2]]);
+    }
+
+    /// Busy threads lower the measured rate, which must not pass for a slow link.
+    #[test]
+    fn busy_threads_compress_only_behind_a_queue_and_never_for_a_busy_receiver() {
+        assert_eq!([true, false].map(|is_backed_up| tried(1e6, is_backed_up, 0.9, true)), [128, 0]);
+        assert_eq!(tried(1e6, true, 0.0, false), 0);
+    }
+}
