@@ -22,7 +22,7 @@ const STRIPE_TIME: Duration = GRANULARITY;
 const WINDOW_GAIN: u32 = 3;
 /// While the best flow is busy, another takes the chunk if it needs at most this many times as long.
 const WORTH_WAITING: f64 = 2.0;
-/// Small messages ask for an acknowledgement once in this many bytes, which bounds their copies.
+/// Small messages ask for an acknowledgement at least once in this many bytes, which bounds their copies.
 const UNASKED_BYTES: u64 = 256 << 10;
 
 #[derive(Debug, Default)]
@@ -86,7 +86,9 @@ impl Scheduler {
     fn needs_ack(&self, flow: &Flow, chunk: &Chunk) -> bool {
         let (size, unasked) = (chunk.total as usize, flow.outbox.unasked() + u64::from(chunk.len));
         if size <= self.largest_eager() {
-            unasked >= UNASKED_BYTES.min(self.window(flow) / 2)
+            // Until the answer the comm counts as busy, which would make a slow flow seem slower still.
+            let work = u64::from(bytes_in(STRIPE_TIME, flow.outbox.typical_rate)).max(BULK as u64);
+            unasked >= work.min(UNASKED_BYTES).min(self.window(flow) / 2)
         } else if self.is_lone {
             chunk.is_last() || unasked >= bytes_in(CHUNK_TIME, flow.outbox.typical_rate).into()
         } else {
