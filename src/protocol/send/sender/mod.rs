@@ -153,10 +153,11 @@ impl<R: Region> Sender<R> {
             }
             flow.outbox.awaits_drain = awaits_drain;
         });
-        // A wait for the receiver says nothing of the interface.
-        let is_busy = self.queue.has_undelivered()
-            && self.queue.bytes_under_way() > BULK as u64
-            && !self.is_receiver_late;
+        // A wait for a receive says nothing of the interface. TCP also has nothing in flight while this host's
+        // own queue is full, so that alone does not show one.
+        let awaits_receive = self.is_receiver_late && self.queue.may_be_parked();
+        let is_busy =
+            self.queue.has_undelivered() && self.queue.bytes_under_way() > BULK as u64 && !awaits_receive;
         let is_working = |flow: &&Flow| flow.outbox.is_active() || flow.outbox.backlog() > BULK as u64;
         let allowed_before = self.share.flows.min(self.max_flows);
         self.report(if is_busy { flows.iter().filter(is_working).count() } else { 0 }, flows, now);
