@@ -55,6 +55,7 @@ impl<R: Region> Sender<R> {
         self.close_replaced_flows(flows, host, tally, now);
         self.close_unused_flows(flows, host, now);
         self.count_stuck_flows(flows, now);
+        self.make_room(flows);
         (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted, self.path_mtu.limit));
         if self.queue.has_undelivered() {
             // What the receiver volunteers may be lost with a flow.
@@ -152,6 +153,18 @@ impl<R: Region> Sender<R> {
                 self.data_lost_at = Some(now);
             }
             self.discard(flows, id);
+        }
+    }
+
+    /// Where only small packets pass, flow after flow takes the same chunks and sticks. They must not fill the
+    /// table, since it takes a new flow to find the size that passes.
+    fn make_room(&mut self, flows: &mut Flows) {
+        if flows.is_full() {
+            while let Some(id) =
+                flows.find(|flow| flow.outbox.is_benched() && flow.outbox.acked < BULK as u64)
+            {
+                self.discard(flows, id);
+            }
         }
     }
 
