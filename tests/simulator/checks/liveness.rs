@@ -6,7 +6,7 @@ use std::time::Duration;
 use nccl_net_braid::protocol::{Failure, Symptom, Time};
 
 use super::properties::random_scenario;
-use crate::net::{Fault, Filter, HEADERS, Verdict};
+use crate::net::{Cap, Fault, Filter, HEADERS, Verdict};
 use crate::random::{Random, for_each_seed};
 use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, TIMEOUT, ms};
 use crate::workload::{KIB, MIB, Message};
@@ -119,6 +119,17 @@ fn a_black_hole_is_passed_with_the_largest_packets_that_fit() {
             let finished = *world.callers[RECEIVER].done_at.last().unwrap();
             assert!(finished < Duration::from_secs(seconds), "{finished:?} behind an MTU of {mtu}");
         }
+    }
+}
+
+#[test]
+fn a_black_hole_is_passed_by_a_comm_that_is_quick_to_resend() {
+    for (size, from) in [20 * KIB, 60 * KIB].into_iter().flat_map(|it| [(it, ms(700)), (it, ms(900))]) {
+        let mut scenario = Scenario::stream(&vec![Message::of(size); 60 * MIB / size]);
+        // Under a cap many flows are known to help.
+        (scenario.network.rails, scenario.network.cap) = (vec![400e6], Some(Cap::Shaped(50e6)));
+        scenario.incidents.push((from, Incident::Filter(Filter::black_hole(1500))));
+        assert_eq!(World::survive(scenario).endpoint(SENDER).packet_limit(), Some(1500));
     }
 }
 
