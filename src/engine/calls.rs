@@ -115,6 +115,10 @@ impl Connection {
     /// For a caller whose buffers are still whole: copies the first sends, so that they outlast a close.
     pub fn keep_pending_sends(self: &Arc<Self>) {
         self.update(|state, _| state.endpoint.keep_pending_sends());
+        // A worker may have taken one of the copies.
+        while self.inspect(Endpoint::is_keeping_sends) == Some(true) {
+            std::thread::yield_now();
+        }
     }
 
     /// See [`Endpoint::promise_delivery`](crate::protocol::Endpoint::promise_delivery).

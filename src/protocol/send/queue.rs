@@ -121,6 +121,12 @@ impl<R: Region> Queue<R> {
         self.keep_until = first + fitting.count() as u64;
     }
 
+    /// Whether some thread is still making one of those copies.
+    pub fn is_keeping(&self) -> bool {
+        let mut wanted = (self.done.max(self.received)..self.keep_until).map(|number| self.message(number));
+        wanted.any(|message| matches!(message.replay, Replay::Tried) && message.pins > 0)
+    }
+
     /// Reads no buffer again, and gives up the messages from the first that would need its own.
     pub fn abandon(&mut self) {
         if self.is_abandoned() {

@@ -208,6 +208,11 @@ impl<R: Region> Endpoint<R> {
         }
     }
 
+    /// Whether one of those copies is under way, and would be lost to a close.
+    pub fn is_keeping_sends(&self) -> bool {
+        matches!(&self.side, Side::Sender(sender) if sender.queue.is_keeping())
+    }
+
     /// Makes [`owes_peer`](Self::owes_peer) count the sends that are under way, done or not.
     pub fn promise_delivery(&mut self) {
         if let Side::Sender(sender) = &mut self.side {
