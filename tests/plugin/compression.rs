@@ -25,17 +25,13 @@ fn auto_compresses_on_a_slow_link_unless_either_rank_or_encryption_forbids_it() 
         let rank = |side: usize| {
             Rank::on(network.hosts()[side], &[(COMPRESS, modes[side]), ("NCCL_BRAID_ENCRYPT", encrypt)])
         };
-        let share = || {
-            let pair = Pair { sender: rank(0), receiver: rank(1) }.idle(Traffic::Large);
-            pair.transfer(20);
-            saved_share(pair)
-        };
-        if compresses {
-            // Ranks that are short of CPU for a while are right not to compress.
-            wait_until(&format!("a saving with {modes:?}, encryption {encrypt}"), || share() > 0.05);
-        } else {
-            assert_eq!(share(), 0.0, "with {modes:?}, encryption {encrypt}");
-        }
+        let pair = Pair { sender: rank(0), receiver: rank(1) }.idle(Traffic::Large);
+        pair.transfer(20);
+        let share = saved_share(pair);
+        assert!(
+            if compresses { share > 0.05 } else { share == 0.0 },
+            "{share} with {modes:?}, encryption {encrypt}"
+        );
     }
 }
 
