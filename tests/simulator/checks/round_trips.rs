@@ -65,7 +65,7 @@ fn a_long_path_costs_no_more_round_trips_than_on_socket() {
                 round_time(Scenario { transport, ..scenario }, 10, 9).0
             });
             let case = format!("{bytes} bytes on {ranks} ranks, {round_trip:?} apart");
-            assert!(braid < socket + round_trip / 2, "{case}: {braid:?} against {socket:?}");
+            assert!(braid < socket + round_trip / 4, "{case}: {braid:?} against {socket:?}");
         }
     }
 }

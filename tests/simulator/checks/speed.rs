@@ -167,7 +167,7 @@ fn an_all_to_all_on_small_buffers_carries_few_extra_bytes_and_dials_little() {
     let [socket, braid] =
         [Transport::Socket(1), Transport::Braid].map(|it| rows::measure("all-to-all lan", it, 3));
     assert!(
-        braid.carried < 1.06 * socket.carried && braid.dials_per_host <= 150,
+        braid.carried < 1.03 * socket.carried && braid.dials_per_host <= 150,
         "{braid:?} against {socket:?}"
     );
 }
