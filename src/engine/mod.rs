@@ -90,7 +90,7 @@ impl Engine {
             calls: AtomicUsize::new(0),
             called_at: SharedTime::default(),
             polled_at: SharedTime::default(),
-            pools: placements.into_iter().map(Workers::new).collect(),
+            pools: placements.into_iter().map(Workers::new).collect::<io::Result<_>>()?,
             timers: Timers::new()?,
             draining: RunQueue::default(),
             scratches: Mutex::default(),

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -24,8 +24,8 @@ const TURNS_PER_POLL: u32 = 2;
 
 pub(super) struct Workers {
     pub placement: Placement,
-    /// `None` once it is known that there are none.
-    executor: OnceLock<Option<Arc<Executor>>>,
+    /// Made at once, since flows may have taken the last descriptor by the first large message.
+    executor: Arc<Executor>,
     is_starting: AtomicBool,
     size: AtomicUsize,
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -33,22 +33,23 @@ pub(super) struct Workers {
 }
 
 impl Workers {
-    pub fn new(placement: Placement) -> Self {
-        let (executor, is_starting, size, threads, stopping) = Default::default();
-        Self { placement, executor, is_starting, size, threads, stopping }
+    pub fn new(placement: Placement) -> io::Result<Self> {
+        let (is_starting, size, threads, stopping) = Default::default();
+        Ok(Self { placement, executor: Arc::new(Executor::new(true)?), is_starting, size, threads, stopping })
     }
 
     pub fn has_started(&self) -> bool {
         self.is_starting.load(Relaxed)
     }
 
+    /// `None` while no worker runs.
     pub fn executor(&self) -> Option<&Arc<Executor>> {
-        self.executor.get()?.as_ref()
+        (self.size() > 0).then_some(&self.executor)
     }
 
     /// The workers that are running.
     pub fn size(&self) -> usize {
-        self.size.load(Relaxed)
+        self.size.load(SeqCst)
     }
 
     /// Only the first call does anything, and no other waits for it.
@@ -56,24 +57,17 @@ impl Workers {
         if self.is_starting.swap(true, Relaxed) {
             return;
         }
-        let (count, mut executor) = (count(), None);
-        let started = (0..count).try_for_each(|index| {
-            let executor = match &executor {
-                Some(executor) => executor,
-                None => executor.insert(Arc::new(Executor::new(true)?)),
-            };
-            self.spawn(index, executor.clone(), driver)
-        });
-        if let Err(error) = started {
+        let count = count();
+        if let Err(error) = (0..count).try_for_each(|index| self.spawn(index, driver)) {
             let running = self.size();
             let remedy = thread::remedy(&error);
             log::warn(&format!("only {running} of {count} workers could start: {error}{remedy}"));
         }
-        self.executor.get_or_init(|| executor.filter(|_| self.size() > 0));
     }
 
-    fn spawn(&self, index: usize, executor: Arc<Executor>, driver: Kind) -> io::Result<()> {
-        let (stopping, cpus) = (self.stopping.clone(), self.placement.cpus.clone());
+    fn spawn(&self, index: usize, driver: Kind) -> io::Result<()> {
+        let (executor, stopping) = (self.executor.clone(), self.stopping.clone());
+        let cpus = self.placement.cpus.clone();
         let (mut scratch, mut turns) = (None, 0u32);
         let thread = thread::spawn(format!("braid-worker-{index}"), move || {
             let scratch = scratch.get_or_insert_with(|| {
@@ -97,7 +91,7 @@ impl Workers {
             true
         })?;
         lock(&self.threads).push(thread);
-        self.size.fetch_add(1, Relaxed);
+        self.size.fetch_add(1, SeqCst);
         Ok(())
     }
 
@@ -105,7 +99,7 @@ impl Workers {
     pub fn stop(&self) {
         self.is_starting.store(true, Relaxed);
         self.stopping.store(true, SeqCst);
-        self.executor().iter().for_each(|executor| executor.interrupt());
+        self.executor.interrupt();
         let threads = std::mem::take(&mut *lock(&self.threads));
         for thread in threads {
             // Its loop catches every panic.

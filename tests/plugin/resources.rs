@@ -63,6 +63,16 @@ fn a_comm_works_with_few_descriptors_on_either_side() {
     }
 }
 
+#[test]
+fn workers_start_with_no_descriptor_left() {
+    let pair = Pair::on_loopback(&[("NCCL_BRAID_WORKERS", "2")]).idle(Traffic::Large);
+    pair.ranks().into_iter().for_each(|rank| leave_descriptors(rank, 0));
+    let before = pair.ranks().map(Rank::threads);
+    pair.transfer(8);
+    assert_eq!(pair.ranks().map(Rank::threads), before.map(|threads| threads + 2));
+    pair.finish();
+}
+
 fn connect_when_spare_flows_hold_the_descriptors(side: usize) {
     let network = capped();
     let pair = Pair::on(&network, &[]).idle(Traffic::Mixed);
