@@ -340,9 +340,13 @@ impl<R: Region> Sender<R> {
     /// cannot be read any more, and the receiver would take padding for data.
     pub fn abandon(&mut self, flows: &mut Flows) {
         self.queue.abandon();
-        while let Some(id) =
-            flows.find(|flow| flow.outbox.chunks().any(|it| self.queue.needs_buffer(it.message)))
-        {
+        self.discard_where(flows, |queue, flow| {
+            flow.outbox.chunks().any(|it| queue.needs_buffer(it.message))
+        });
+    }
+
+    fn discard_where(&mut self, flows: &mut Flows, is_unwanted: impl Fn(&Queue<R>, &Flow) -> bool) {
+        while let Some(id) = flows.find(|flow| is_unwanted(&self.queue, flow)) {
             self.discard(flows, id);
         }
     }

@@ -160,11 +160,7 @@ impl<R: Region> Sender<R> {
     /// table, since it takes a new flow to find the size that passes.
     fn make_room(&mut self, flows: &mut Flows) {
         if flows.is_full() {
-            while let Some(id) =
-                flows.find(|flow| flow.outbox.is_benched() && flow.outbox.acked < BULK as u64)
-            {
-                self.discard(flows, id);
-            }
+            self.discard_where(flows, |_, flow| flow.outbox.is_benched() && flow.outbox.acked < BULK as u64);
         }
     }
 
@@ -176,7 +172,7 @@ impl<R: Region> Sender<R> {
         let watcher =
             flows.iter().filter(|flow| is_blocked && flow.is_ping && flow.is_open()).last().map(|it| it.id);
         let has_active = flows.iter().any(|flow| flow.outbox.is_active());
-        while let Some(id) = flows.find(|flow @ Flow { outbox, .. }| {
+        self.discard_where(flows, |_, flow @ Flow { outbox, .. }| {
             let is_spare =
                 flow.is_open() && outbox.standing == Standing::Standby && outbox.chunks().next().is_none();
             let is_unused = match flow.is_ping {
@@ -184,20 +180,16 @@ impl<R: Region> Sender<R> {
                 false => at_once || outbox.used_at < unused_since,
             };
             has_active && is_spare && is_unused && !outbox.is_on_probation()
-        }) {
-            self.discard(flows, id);
-        }
+        });
     }
 
     /// What holds up every active flow and not the `spare` may have struck those on standby too. New flows
     /// cost a round trip, and finding out would cost a timeout.
     fn close_untried_flows(&mut self, flows: &mut Flows, spare: FlowId) {
-        while let Some(id) = flows.find(|flow @ Flow { outbox, .. }| {
+        self.discard_where(flows, |_, flow @ Flow { outbox, .. }| {
             let is_unused = outbox.standing == Standing::Standby && outbox.backlog() == 0;
             flow.id != spare && flow.is_open() && is_unused && outbox.met_queue.is_some()
-        }) {
-            self.discard(flows, id);
-        }
+        });
     }
 
     fn is_idle(&self, now: Time) -> bool {
