@@ -65,8 +65,8 @@ pub(in crate::protocol) struct Queue<R> {
     limit: u64,
     /// The receiver is owed the messages before this one, as well as those that are done.
     promised: u64,
-    /// The messages before this one are copied, since the caller is about to take their buffers back.
-    keep_until: u64,
+    /// The caller is about to take the buffers back. The messages before this one are copied, and no others.
+    keep_until: Option<u64>,
     /// Grows whenever some of the oldest undelivered message arrives.
     pub progress: u64,
 }
@@ -85,7 +85,7 @@ impl<R: Region> Queue<R> {
             posted_bytes: 0,
             limit: u64::MAX,
             promised: 0,
-            keep_until: 0,
+            keep_until: None,
             progress: 0,
         }
     }
@@ -118,13 +118,13 @@ impl<R: Region> Queue<R> {
     pub fn keep_pending(&mut self) {
         let first = self.done.max(self.received);
         let fitting = (first..self.admitted).take_while(|&last| self.bytes(first..last + 1) <= KEPT_AT_ABORT);
-        self.keep_until = first + fitting.count() as u64;
+        self.keep_until = Some(first + fitting.count() as u64);
     }
 
-    /// Whether some thread is still making one of those copies.
+    /// Whether some thread is still making one of those copies, or one that it had begun before.
     pub fn is_keeping(&self) -> bool {
-        let mut wanted = (self.done.max(self.received)..self.keep_until).map(|number| self.message(number));
-        wanted.any(|message| matches!(message.replay, Replay::Tried) && message.pins > 0)
+        let mut pending = (self.done.max(self.received)..self.admitted).map(|number| self.message(number));
+        pending.any(|message| matches!(message.replay, Replay::Tried) && message.pins > 0)
     }
 
     /// Reads no buffer again, and gives up the messages from the first that would need its own.
@@ -254,10 +254,10 @@ impl<R: Region> Queue<R> {
 
     /// A send to copy: one that an abort is about to take back, or the oldest if that `is_wanted`.
     pub fn poll_copy(&mut self, is_wanted: bool) -> Option<CopyJob<R>> {
-        let mut at_abort = self.done.max(self.received)..self.keep_until;
-        let number = match at_abort.find(|&number| matches!(self.message(number).replay, Replay::None)) {
-            Some(number) if !self.is_abandoned() => number,
-            _ if is_wanted && self.is_sent(self.done) => self.done,
+        let is_untried = |&number: &u64| matches!(self.message(number).replay, Replay::None);
+        let number = match self.keep_until {
+            Some(end) if !self.is_abandoned() => (self.done.max(self.received)..end).find(is_untried)?,
+            None if is_wanted && self.is_sent(self.done) => self.done,
             _ => return None,
         };
         let message = self.message_mut(number);

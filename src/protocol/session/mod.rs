@@ -7,6 +7,9 @@ mod reading;
 mod timers;
 mod writing;
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -208,7 +211,7 @@ impl<R: Region> Endpoint<R> {
         }
     }
 
-    /// Whether one of those copies is under way, and would be lost to a close.
+    /// Whether a copy is under way, whose send would be lost to a close.
     pub fn is_keeping_sends(&self) -> bool {
         matches!(&self.side, Side::Sender(sender) if sender.queue.is_keeping())
     }
@@ -367,7 +370,8 @@ impl<R: Region> Endpoint<R> {
         match (&self.side, self.life) {
             (_, Life::Over) => false,
             (Side::Sender(sender), Life::Open) => sender.queue.has_undelivered(),
-            (Side::Receiver(receiver), Life::Open) => receiver.done < receiver.posted,
+            // A message that is only waiting to be copied to its buffer needs no peer.
+            (Side::Receiver(receiver), Life::Open) => receiver.received < receiver.posted,
             _ => true,
         }
     }
