@@ -139,10 +139,15 @@ impl Connection {
         }
     }
 
-    /// A worker that has queued its own flow again takes it or another next, so only the callers' queue
-    /// could be left waiting.
-    pub(super) fn handle_requeued(&self, scratch: &Scratch) {
-        if scratch.serves_callers || self.engine.pools.len() > 1 || !self.is_on_workers.load(Relaxed) {
+    /// Queues the flow that the thread has just run. A worker takes the next from its own queue, so it need
+    /// wake nobody for that one.
+    pub(super) fn requeue(&self, flow: Arc<Flow>, scratch: &Scratch) {
+        let executor = self.executor(flow.rail);
+        executor.queue.push(flow);
+        if scratch.serves_callers
+            || self.engine.pools.len() > 1
+            || Arc::ptr_eq(executor, &self.engine.callers)
+        {
             self.wake_executors(scratch.serves_callers);
         }
     }

@@ -114,9 +114,7 @@ impl Flow {
     pub fn run(self: Arc<Self>, scratch: &mut Scratch) {
         let has_more = self.connection.guarded(|| self.turn(&mut lock(&self.io), scratch)).unwrap_or(false);
         if has_more || !self.state.release() {
-            let connection = self.connection.clone();
-            connection.executor(self.rail).queue.push(self);
-            connection.handle_requeued(scratch);
+            self.connection.clone().requeue(self, scratch);
         }
     }
 
