@@ -129,6 +129,8 @@ fn lost_packets_in_either_direction_cost_no_byte() {
 /// The sender makes no call from its last `test` until the messages have arrived.
 #[test]
 fn small_messages_that_are_done_are_resent_while_nccl_is_not_polling() {
+    /// A send is done only once TCP has sent it, and BBR's window may be as small as four packets.
+    const WITHIN_WINDOW: u64 = 3;
     require_root!();
     let network = Network::plain();
     let pair = Pair::on(&network, &[]).idle(Traffic::Small);
@@ -136,12 +138,12 @@ fn small_messages_that_are_done_are_resent_while_nccl_is_not_polling() {
         pair.transfer(5);
         let victims = flows_once_there_are(&network, 1);
         network.far.discard([""]);
-        let sent = pair.sender.allow(20);
+        let sent = pair.sender.allow(WITHIN_WINDOW);
         pair.sender.wait_until_done(sent);
         fault.strike(&network, &victims);
         network.far.heal();
         network.silence(&victims);
-        pair.receiver.wait_until_done(pair.receiver.allow(20));
+        pair.receiver.wait_until_done(pair.receiver.allow(WITHIN_WINDOW));
     }
     pair.finish();
 }
