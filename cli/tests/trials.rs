@@ -3,7 +3,6 @@
 //! It measures, so it is run by hand: `cargo test -p braid --test trials -- --ignored --nocapture`.
 //! `TRIALS` is the number for each case, `AT_ONCE` how many run together, and `CASES` a pattern for
 //! the cases' names. With `ALERTS`, a Prometheus watches each. Odd views are kept in `VIEWS`.
-//! Trials that run together share one `/proc`, so each sees the others' ranks die.
 
 mod common;
 
@@ -14,8 +13,10 @@ use std::time::Duration;
 
 use common::cluster::{Cluster, HOSTS, LINK_MBIT, all_reduce_ms, host_name};
 use common::prometheus::{Prometheus, exporter};
-use common::{is_gone, signal, wait_until};
+use common::{signal, wait_until};
 use nix::sys::signal::Signal;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
 use serde_json::Value;
 
 const JOB: &str = "0xa";
@@ -40,6 +41,22 @@ enum Fault {
     Killed(u64),
     /// The launcher kills all the ranks.
     Cancelled,
+}
+
+impl Fault {
+    const ALL: [Self; 11] = [
+        Self::None,
+        Self::SlowReceiver,
+        Self::SlowSender,
+        Self::Policed,
+        Self::Late,
+        Self::Stuck,
+        Self::Frozen,
+        Self::Killed(0),
+        Self::Killed(5),
+        Self::Killed(50),
+        Self::Cancelled,
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -90,9 +107,9 @@ fn trial(
         sleep(Duration::from_millis(2500));
         if let Fault::Killed(delay_ms) = fault {
             signal(job.ranks[culprit].pid(), Signal::SIGKILL);
-            while !is_gone(job.ranks[culprit].pid()) {
-                sleep(Duration::from_millis(1));
-            }
+            // A launcher hears of it only when its last thread has ended.
+            let victim = Id::Pid(Pid::from_raw(job.ranks[culprit].pid()));
+            waitid(victim, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
             sleep(Duration::from_millis(delay_ms));
         }
         job.ranks.iter().for_each(|rank| signal(rank.pid(), Signal::SIGKILL));
@@ -149,27 +166,11 @@ fn no_trial_names_a_wrong_host() {
     let Some(()) = common::namespaces() else { return };
     let number = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
     let pattern = regex::Regex::new(&std::env::var("CASES").unwrap_or_default()).unwrap();
-    let faults = {
-        use Fault::*;
-        [
-            None,
-            SlowReceiver,
-            SlowSender,
-            Policed,
-            Late,
-            Stuck,
-            Frozen,
-            Killed(0),
-            Killed(10),
-            Killed(50),
-            Cancelled,
-        ]
-    };
     let layouts = [1, 2, 8].into_iter().flat_map(|local| [(local, false), (local, true)]);
     let case = |fault, (local, other)| {
         (format!("{fault:?} x{local} {}", if other { "beside" } else { "alone" }), fault, local, other)
     };
-    let cases = layouts.flat_map(|layout| faults.map(|fault| case(fault, layout)));
+    let cases = layouts.flat_map(|layout| Fault::ALL.map(|fault| case(fault, layout)));
     let cases: Vec<_> = cases.filter(|case| pattern.is_match(&case.0)).collect();
     let queue = Mutex::new((0..number("TRIALS", 20)).flat_map(|_| &cases).enumerate());
     let scores = Mutex::new(BTreeMap::<_, BTreeMap<_, usize>>::new());

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use nccl_net_braid::telemetry::record::{Event, Level, loss_of_process};
+use nccl_net_braid::telemetry::record::{Event, Level, OUTLIVED_AFTER_MS, loss_of_process};
 
 use super::records::{SLACK_MS, Saved, last_write_ms};
 
@@ -31,7 +31,7 @@ impl Departure<'_> {
             it.snapshot.peers.iter().filter(|peer| peer.gauges.comms > 0).map(|peer| &peer.key.address);
         let neighbours = run.iter().filter(|other| other.publisher.host_key() == it.host_key()).count() - 1;
         self.who.status.ended
-            || self.outlived_by_ms >= EVEN_MS
+            || self.outlived_by_ms >= OUTLIVED_AFTER_MS
             || 2 * self.witnesses.len() > BTreeSet::from_iter(peers).len() + neighbours
     }
 }
@@ -210,8 +210,8 @@ mod tests {
             hosts(&after(&[(1, 2, 10_500, 10_500), (3, 2, 10_501, 10_501), (0, 1, 10_502, 10_502)])),
             "2"
         );
-        assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + EVEN_MS)])), "2");
-        assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + EVEN_MS - 1)])), "");
+        assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + OUTLIVED_AFTER_MS)])), "2");
+        assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + OUTLIVED_AFTER_MS - 1)])), "");
     }
 
     #[test]

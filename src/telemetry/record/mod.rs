@@ -10,6 +10,7 @@ pub use abridge::OTHERS;
 pub use file::has_writer;
 pub use format::{DRAFT_EXTENSION, EXTENSION, Record, Status};
 pub use neighbours::loss_of_process;
+pub use recorder::OUTLIVED_AFTER_MS;
 pub(crate) use recorder::Recorder;
 
 pub use crate::telemetry::journal::{Event, Level, unix_ms};

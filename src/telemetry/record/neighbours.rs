@@ -38,7 +38,8 @@ pub(super) fn watch() {
         if ended.is_empty() {
             pause = LONGEST_PAUSE.min(2 * pause);
             for pid in processes().filter(|&pid| pid != std::process::id()) {
-                if watched.len() < MOST_WATCHED && !watched.contains_key(&pid) && is_rank(pid) {
+                if watched.len() < MOST_WATCHED && !watched.contains_key(&pid) && is_here(pid) && is_rank(pid)
+                {
                     watched.extend(open_process(pid).map(|process| (pid, process)));
                 }
             }
@@ -60,6 +61,12 @@ fn processes() -> impl Iterator<Item = u32> {
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+/// Records tell hosts apart by their network namespaces. A process that hides its own may still be here.
+fn is_here(pid: u32) -> bool {
+    let [own, other] = [std::process::id(), pid].map(|pid| fs::read_link(format!("/proc/{pid}/ns/net")).ok());
+    other.is_none() || other == own
 }
 
 /// It is known by its own thread of this name. The folder would tell too, but thousands of ranks may share that.

@@ -17,6 +17,7 @@ use super::neighbours;
 use crate::config::Loaded;
 use crate::sync::{lock, lock_or_give_up};
 use crate::sys;
+use crate::sys::clock;
 use crate::sys::per_process::PerProcess;
 use crate::telemetry::journal::{self, Level};
 use crate::telemetry::log;
@@ -27,8 +28,12 @@ use crate::telemetry::stats::{Origin, Snapshot};
 const SHORTEST_PERIOD_MS: u64 = 1000;
 const LONGEST_PERIOD_MS: u64 = 10_000;
 const AGE_PER_PERIOD: u64 = 10;
-/// A flood of warnings is written this often.
-const LEAST_PAUSE: Duration = Duration::from_millis(20);
+/// A flood of warnings is written this often...
+const FLOOD_PERIOD: Duration = Duration::from_millis(20);
+/// ...after this many writes with no pause. A rank's death is several losses, and the launcher may be quick.
+const BURST: u32 = 8;
+/// A write this long after a loss shows that this process outlived the lost one, and was not killed with it.
+pub const OUTLIVED_AFTER_MS: u64 = 10;
 /// The earlier counters are one to two times this old: several steps of training.
 const WINDOW_MS: u64 = 15_000;
 /// How long an ending process waits for its last write; many round trips to a file server.
@@ -149,12 +154,15 @@ fn start(folder: &Path) -> io::Result<Arc<Shared>> {
         ..State::default()
     };
     let shared = Arc::new(Shared { state: Mutex::new(state), ..Shared::default() });
-    let mut writer =
-        Writer { shared: shared.clone(), file: RecordFile::new(path), written_ms: 0, has_complained: false };
+    let mut writer = Writer { shared: shared.clone(), file: RecordFile::new(path), has_complained: false };
+    let (mut has_fresh_loss, mut pace) = (false, Pace::default());
     let thread = sys::thread::spawn("braid-record".into(), move || {
-        std::thread::park();
-        writer.write();
-        std::thread::sleep(LEAST_PAUSE);
+        match has_fresh_loss {
+            true => std::thread::park_timeout(Duration::from_millis(OUTLIVED_AFTER_MS)),
+            false => std::thread::park(),
+        }
+        has_fresh_loss = writer.write();
+        std::thread::sleep(pace.pause(clock::now()));
         true
     })?;
     journal::follow(shared.writer.get_or_init(|| thread.thread().clone()).clone());
@@ -167,15 +175,27 @@ fn complain(folder: &Path, error: &io::Error) {
     log::warn(&format!("cannot keep a record in {} ({error}); see NCCL_BRAID_RECORD_DIR", folder.display()));
 }
 
+/// A leaky bucket, kept as the time at which it is empty.
+#[derive(Default)]
+struct Pace(Duration);
+
+impl Pace {
+    /// Counts a write, and returns how long the next must wait.
+    fn pause(&mut self, now: Duration) -> Duration {
+        self.0 = self.0.max(now) + FLOOD_PERIOD;
+        self.0.saturating_sub(now + BURST * FLOOD_PERIOD)
+    }
+}
+
 struct Writer {
     shared: Arc<Shared>,
     file: RecordFile,
-    written_ms: u64,
     has_complained: bool,
 }
 
 impl Writer {
-    fn write(&mut self) {
+    /// Returns whether the record has a loss that this process has yet to be seen to outlive.
+    fn write(&mut self) -> bool {
         let State { status, snapshots: [earlier, _, latest], asked, .. } = {
             let (mut state, now) = (lock(&self.shared.state), journal::unix_ms());
             let period = now.saturating_sub(state.status.started_ms) / AGE_PER_PERIOD;
@@ -185,11 +205,8 @@ impl Writer {
         };
         let [earlier, latest] = abridge(&earlier, &latest);
         let events = journal::events();
-        // One more write shows that this process outlived the lost one, and was not killed with it.
-        let since_ms = std::mem::replace(&mut self.written_ms, status.written_ms);
-        if events.iter().any(|event| event.level == Level::Loss && event.at_ms >= since_ms) {
-            self.shared.wake();
-        }
+        let mut losses = events.iter().filter(|event| event.level == Level::Loss);
+        let has_fresh_loss = losses.any(|loss| loss.at_ms.abs_diff(status.written_ms) < OUTLIVED_AFTER_MS);
         let outcome = self.file.replace(&Record { status, events, earlier, latest });
         lock(&self.shared.state).tried = asked;
         self.shared.tried.notify_all();
@@ -198,6 +215,7 @@ impl Writer {
         {
             complain(self.file.folder(), &error);
         }
+        has_fresh_loss
     }
 }
 
@@ -229,6 +247,14 @@ mod tests {
         let peer = Peer { counters: Counters { messages, ..Counters::default() }, ..Peer::default() };
         let process = Process { uptime_ms: seconds * 1000, ..Process::default() };
         Arc::new(Snapshot { process, peers: vec![peer], ..Snapshot::default() })
+    }
+
+    #[test]
+    fn a_burst_of_writes_does_not_wait_and_a_flood_does() {
+        let (mut pace, start) = (Pace::default(), Duration::from_secs(1));
+        assert!((0..BURST).all(|_| pace.pause(start).is_zero()));
+        assert!((0..100).all(|write| pace.pause(start + write * FLOOD_PERIOD) == FLOOD_PERIOD));
+        assert!(pace.pause(10 * start).is_zero());
     }
 
     #[test]
