@@ -73,6 +73,7 @@ fn cases() -> Vec<Case> {
         case("a slow receiver that slows the next link too", "slow_link 1", ring(&[[10, 73, 40, 3, 96], [92, 0, 53, 3, 90], [81, 13, 17, 1, 4], [10, 82, 17, 3, 9]])),
         case("a slow receiver on many flows", "slow_link 0", ring(&[[67, 25, 68, 5, 118], [15, 75, 27, 3, 22], [15, 72, 0, 75, 17], [1, 0, 86, 7, 136]])),
         case("hosts that are short of processors", "", ring(&[[25, 45, 48, 9, 43], [23, 50, 33, 25, 36], [21, 25, 32, 9, 49], [23, 43, 38, 7, 39]])),
+        case("a host whose bytes arrive faster", "", ring(&[[38, 9, 47, 0, 33], [37, 10, 46, 0, 43], [18, 5, 47, 0, 37], [36, 10, 46, 0, 39]])),
         case("a slow link with no queue", "? 1 2", uneven([1, 1, 1, 1])),
         case("a queue at each end", "? 1 2", uneven([40, 100, 100, 1])),
         case("a queue at one end", "slow_link 2", uneven([30, 100, 100, 1])),

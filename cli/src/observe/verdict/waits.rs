@@ -52,12 +52,14 @@ pub fn lateness(cluster: &Cluster, verdict: &mut Verdict) {
     let usual = |measure: fn(&Host) -> f64| median(hosts.iter().map(|(host, _)| measure(host)));
     let share = |host: &Host| host.inbound.wait() / host.inbound.comms;
     let (usual_wait, usual_share) = (usual(|host| host.inbound.wait()), usual(share));
-    let usual_total = usual(|host| host.load().wait());
+    let (usual_total, usual_late) = (usual(|host| host.load().wait()), usual(|host| host.inbound.late));
     let margin = LEAST_WAIT.max(LATE_SHARE * usual_wait);
     let is_late = |&&(host, awaited): &&(&Host, f64)| {
         let spared = usual_wait - host.inbound.wait();
         spared > margin
             && host.inbound.messages >= FEWEST_MESSAGES
+            // A host whose bytes only arrive faster waits less for the network, and as long for its peers.
+            && usual_late - host.inbound.late > LEAST_WAIT
             // A tree's leaf waits less in all, since it has fewer comms.
             && share(host) < (1.0 - LATE_SHARE) * usual_share
             // A host that is backed up posts few receives too, but waits that much longer for its sends...

@@ -93,7 +93,8 @@ groups:
           link:braid_round_trip_before:avg5m > 3 * link:braid_round_trip_after:avg5m > 0.4 * link:braid_round_trip:avg5m
 
       # Everyone waits for a neighbour, so the late host is the one whose receives wait least. One that is
-      # only backed up waits that much longer for its sends, and nobody waits for it.
+      # only backed up waits that much longer for its sends, and nobody waits for it. One whose bytes only
+      # arrive faster waits as long for its peers.
       - record: host:braid_wait:rate5m
         expr: >
           sum by (job_id, host)
@@ -106,6 +107,8 @@ groups:
           and host:braid_wait:rate5m
       - record: host:braid_receive_wait_share:rate5m
         expr: host:braid_receive_wait:rate5m / (sum by (job_id, host) (braid_peer_comms{direction="receive"}) > 0)
+      - record: host:braid_late_wait:rate5m
+        expr: sum by (job_id, host) (link:braid_late_wait:rate5m)
       - record: job:braid_late_margin:rate5m
         expr: clamp_min(0.4 * quantile by (job_id) (0.5, host:braid_receive_wait:rate5m), 0.25)
       - record: host:braid_spared_wait:rate5m
@@ -116,6 +119,7 @@ groups:
         expr: >
           (quantile by (job_id) (0.5, host:braid_wait:rate5m) - on (job_id) group_right () host:braid_wait:rate5m)
             > host:braid_spared_wait:rate5m / 2
+          and (quantile by (job_id) (0.5, host:braid_late_wait:rate5m) - on (job_id) group_right () host:braid_late_wait:rate5m) > 0.25
           and sum by (job_id, host) (rate(braid_peer_network_wait_seconds_total{direction="send"}[5m]))
             <= 0.6 * sum by (job_id, host) (braid_peer_comms{direction="send"})
           and sum by (job_id, host) (increase(braid_peer_messages_total{direction="receive"}[5m])) >= 100
