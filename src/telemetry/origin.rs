@@ -60,8 +60,12 @@ fn job(variable: impl Fn(&str) -> Option<String>, communicator: u64) -> Option<S
 
 fn machine() -> Option<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let namespace = fs::metadata("/proc/self/ns/net").ok()?.ino();
-    Some(format!("{}-{namespace:x}", boot.split('-').next()?))
+    Some(format!("{}-{:x}", boot.split('-').next()?, network_namespace("self")?))
+}
+
+/// What tells hosts apart on one kernel. `process` is its name in /proc.
+pub(super) fn network_namespace(process: &str) -> Option<u64> {
+    fs::metadata(format!("/proc/{process}/ns/net")).ok().map(|it| it.ino())
 }
 
 fn word(text: &str) -> String {

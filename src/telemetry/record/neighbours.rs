@@ -12,6 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::sys;
 use crate::telemetry::journal::{self, Level};
+use crate::telemetry::origin::network_namespace;
 
 const THREAD_NAME: &str = "braid-watch";
 /// A job's ranks start together, so the time between searches doubles from the first to the last.
@@ -37,6 +38,9 @@ pub(super) fn watch() {
         // A search takes milliseconds, in which the next end would be noted late.
         if ended.is_empty() {
             pause = LONGEST_PAUSE.min(2 * pause);
+            let own = network_namespace("self");
+            // A process that hides its namespace may still be on this host.
+            let is_here = |pid: u32| network_namespace(&pid.to_string()).is_none_or(|it| Some(it) == own);
             for pid in processes().filter(|&pid| pid != std::process::id()) {
                 if watched.len() < MOST_WATCHED && !watched.contains_key(&pid) && is_here(pid) && is_rank(pid)
                 {
@@ -61,12 +65,6 @@ fn processes() -> impl Iterator<Item = u32> {
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-}
-
-/// Records tell hosts apart by their network namespaces. A process that hides its own may still be here.
-fn is_here(pid: u32) -> bool {
-    let [own, other] = [std::process::id(), pid].map(|pid| fs::read_link(format!("/proc/{pid}/ns/net")).ok());
-    other.is_none() || other == own
 }
 
 /// It is known by its own thread of this name. The folder would tell too, but thousands of ranks may share that.
