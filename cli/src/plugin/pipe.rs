@@ -88,32 +88,26 @@ impl<'net> Ring<'net> {
         self.memory.wrapping_add(message % self.window.slots * self.window.slot_bytes)
     }
 
-    /// Posts messages up to `end` for as long as the plugin takes them. Each has `room` bytes, or
-    /// else what its slot says.
-    fn post_until(
+    /// Posts the next message before `end`, with `room` bytes or else what its slot says. Returns whether
+    /// the plugin took one. NCCL posts one a pass, so that its connections start together.
+    fn post_next(
         &mut self,
         end: usize,
         room: Option<usize>,
         post: unsafe fn(Table, Opaque, Message, &mut Opaque) -> Outcome,
-    ) -> Result<()> {
-        while self.posted < end {
-            let own = (self.data(self.posted), self.region.unwrap_or_default());
-            let (data, region) = self.slot(self.posted).source.unwrap_or(own);
-            let message = Message {
-                data: data.cast(),
-                bytes: room.unwrap_or(self.slot(self.posted).bytes),
-                region,
-                parent: null_mut(),
-            };
-            // SAFETY: the bytes are registered, and the slot is not lent out again until its request is done.
-            let request = object(|request| unsafe { post(*self.table, self.comm, message, request) })?;
-            if request.is_null() {
-                break;
-            }
-            self.slot(self.posted).request = request;
-            self.posted += 1;
+    ) -> Result<bool> {
+        if self.posted >= end {
+            return Ok(false);
         }
-        Ok(())
+        let own = (self.data(self.posted), self.region.unwrap_or_default());
+        let (data, region) = self.slot(self.posted).source.unwrap_or(own);
+        let bytes = room.unwrap_or(self.slot(self.posted).bytes);
+        let message = Message { data: data.cast(), bytes, region, parent: null_mut() };
+        // SAFETY: the bytes are registered, and the slot is not lent out again until its request is done.
+        let request = object(|request| unsafe { post(*self.table, self.comm, message, request) })?;
+        self.slot(self.posted).request = request;
+        self.posted += usize::from(!request.is_null());
+        Ok(!request.is_null())
     }
 
     /// Tests the oldest request only, as NCCL does.
@@ -214,9 +208,11 @@ impl<'net> Sender<'net> {
         self.submitted += 1;
     }
 
-    /// Returns whether a message was completed.
+    /// Returns whether a message was posted or completed.
     pub fn progress(&mut self) -> Result<bool> {
-        self.ring.post_until(self.submitted, None, Table::isend)?;
+        if self.ring.post_next(self.submitted, None, Table::isend)? {
+            return Ok(true);
+        }
         let done = self.ring.test_oldest()?.is_some();
         self.ring.done += usize::from(done);
         Ok(done)
@@ -267,10 +263,12 @@ impl<'net> Receiver<'net> {
         self.released += 1;
     }
 
-    /// Returns whether a message was completed.
+    /// Returns whether a message was posted or completed.
     pub fn progress(&mut self) -> Result<bool> {
         let Window { slots, slot_bytes } = self.ring.window;
-        self.ring.post_until(self.expected.min(self.released + slots), Some(slot_bytes), Table::irecv)?;
+        if self.ring.post_next(self.expected.min(self.released + slots), Some(slot_bytes), Table::irecv)? {
+            return Ok(true);
+        }
         let Some(size) = self.ring.test_oldest()? else { return Ok(false) };
         let fits = usize::try_from(size).is_ok_and(|bytes| bytes <= slot_bytes);
         self.ring.slot(self.ring.done).bytes = if fits { size as usize } else { 0 };

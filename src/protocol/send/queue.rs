@@ -170,6 +170,11 @@ impl<R: Region> Queue<R> {
         self.bytes(self.received..self.admitted)
     }
 
+    /// The bytes that are free to travel after the oldest send that is not done.
+    pub fn bytes_behind_oldest(&self) -> u64 {
+        self.bytes((self.done + 1).min(self.admitted)..self.admitted)
+    }
+
     /// The bytes of sends that are done, and not yet acknowledged.
     pub fn unconfirmed_bytes(&self) -> u64 {
         self.bytes(self.received.min(self.done)..self.done)

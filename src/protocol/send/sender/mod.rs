@@ -25,7 +25,7 @@ use crate::protocol::wire::frame::{Ack, Chunk, Frame};
 /// round trip, and longer than a copy at [`COPY_RATE`] bytes a second.
 const SHORT_PATH: Duration = Duration::from_micros(100);
 const COPY_RATE: f64 = 4e9;
-/// A comm with this many round trips' worth under way has no need to post more.
+/// With this many round trips' worth behind a send, the link stays busy until its acknowledgement.
 const DEEP_QUEUE: f64 = 3.0;
 /// Well below the silence after which a spare flow is tried.
 const LONE_REVIEW: Duration = Duration::from_millis(10);
@@ -214,7 +214,7 @@ impl<R: Region> Sender<R> {
 
     fn has_deep_queue(&self) -> bool {
         let deep = |rate: f64| DEEP_QUEUE * rate * self.min_round_trip.as_secs_f64();
-        self.share.queueing_rate.is_some_and(|rate| self.queue.bytes_under_way() as f64 > deep(rate))
+        self.share.queueing_rate.is_some_and(|rate| self.queue.bytes_behind_oldest() as f64 > deep(rate))
     }
 
     pub fn poll_copy(&mut self, flows: &Flows) -> Option<CopyJob<R>> {
