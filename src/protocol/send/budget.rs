@@ -131,6 +131,8 @@ struct Interface {
     /// Bytes a second: the peaks of the interface and of one flow, which fade.
     link_rate: f64,
     flow_rate: f64,
+    /// The most that one of many flows has carried since there were few, which may have met a passing congestion.
+    proven_flow_rate: f64,
     /// The bytes that were delivered lately. They decay so that a full link keeps [`EPOCH_BYTES`].
     recent_bytes: f64,
     /// The share of time that each thread has spent writing, over about [`EPOCH_TIME`] or an epoch's bytes.
@@ -287,6 +289,7 @@ impl Interface {
         self.link_rate = (PEAK_KEPT * self.link_rate).max(if had_many { many } else { few });
         self.flow_rate =
             (PEAK_KEPT * self.flow_rate).max(if had_many { &self.many } else { &self.few }.flow_rate());
+        self.proven_flow_rate = if had_many { self.proven_flow_rate } else { 0.0 }.max(self.many.flow_rate());
         self.age += 1;
         // Noise falls as a probe goes on, and one that is clearly losing ends early.
         let is_clear = many >= few * (LEAST_GAIN + 1.0 / self.age as f64);
@@ -314,13 +317,50 @@ impl Interface {
         let busy = self.busy_comms.max(report.fan_in).max(1) as f64;
         share.busy_comms =
             if share.flows == 0 { busy } else { share.busy_comms + SMOOTHING * (busy - share.busy_comms) };
+        // A peak may be a shaper's burst, so only a part of it is believed.
+        let flow_rate = self.few.flow_rate().max(self.many.flow_rate()).max(self.proven_flow_rate / HEADROOM);
         let many = match self.few.count {
             0 => FIRST_FLOWS,
-            _ => (HEADROOM * self.many.rate() / self.few.flow_rate().max(self.many.flow_rate()))
-                .max(FIRST_FLOWS / 2.0),
+            _ => (HEADROOM * self.many.rate() / flow_rate).max(FIRST_FLOWS / 2.0),
         };
         let flows = (report.thread_flows as f64).max(if self.has_many() { many } else { 0.0 });
         share.flows = (flows / share.busy_comms).round().max(1.0) as usize;
         share.flow_rate = self.flow_rate;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A comm's flows at the end, where it carries `rate(flows)` bytes a second in steps of an epoch.
+    fn flows_after(steps: u32, rate: impl Fn(f64) -> f64) -> usize {
+        let (budget, mut share) = (FlowBudget::default(), Share::default());
+        for step in 0..steps {
+            let working = share.flows.max(1);
+            let report = Report {
+                delivered: (rate(working as f64) * EPOCH_TIME.as_secs_f64()) as u64,
+                writing: Duration::ZERO,
+                working,
+                backlog: 1,
+                round_trip: Duration::ZERO,
+                min_round_trip: Duration::ZERO,
+                thread_flows: 1,
+                fan_in: 1,
+            };
+            budget.update(&mut share, report, step * EPOCH_TIME);
+        }
+        share.flows
+    }
+
+    #[test]
+    fn capped_flows_grow_to_twice_as_many_as_fill_the_link() {
+        assert_eq!(flows_after(200, |flows| 1e9 * flows.min(24.0)), 48);
+    }
+
+    #[test]
+    fn congestion_during_a_probe_does_not_make_flows_multiply() {
+        let flows = flows_after(200, |flows| if flows > 1.0 { 10e9 } else { 0.1e9 });
+        assert_eq!(flows, (HEADROOM * HEADROOM * FIRST_FLOWS) as usize);
     }
 }
