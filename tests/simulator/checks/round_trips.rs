@@ -70,6 +70,16 @@ fn a_long_path_costs_no_more_round_trips_than_on_socket() {
     }
 }
 
+/// The next collective waits for the last send, and the link would idle while its acknowledgement returns.
+#[test]
+fn on_a_full_link_only_the_last_sends_are_done_before_they_arrive() {
+    let network = Network { round_trip: us(200), ..clean(1e9) };
+    let world = World::survive(Scenario { network, ..Scenario::stream(&[Message::of(256 * KIB); 200]) });
+    let is_early =
+        |number: usize| world.callers[SENDER].done_at[number] < world.callers[RECEIVER].done_at[number];
+    assert_eq!([150, 199].map(is_early), [false, true]);
+}
+
 #[test]
 fn nccls_window_does_not_limit_a_long_path() {
     let (round_trip, measured) = (ms(60), 20);

@@ -148,15 +148,16 @@ fn every_rank_of_a_long_ring_grows_on_capped_flows() {
 #[test]
 fn a_training_step_is_about_as_quick_as_on_socket_and_far_quicker_on_bad_paths() {
     // Each beside the tuning of Socket that is best on it, but for `ecmp`, where four sockets beat Braid.
-    for (row, sockets, least_speed) in [
-        ("dlrm lan", 1, 0.9),
-        ("dlrm zone", 1, 0.9),
-        ("dlrm ecmp", 1, 1.3),
-        ("dlrm slow-host", 1, 0.9),
-        ("dlrm hotspot", 4, 2.0),
+    // Which paths are hot makes runs differ fourfold, so that row takes more.
+    for (row, sockets, least_speed, runs) in [
+        ("dlrm lan", 1, 0.9, 3),
+        ("dlrm zone", 1, 0.9, 3),
+        ("dlrm ecmp", 1, 1.3, 3),
+        ("dlrm slow-host", 1, 0.9, 3),
+        ("dlrm hotspot", 4, 2.0, 15),
     ] {
         let [socket, braid] =
-            [Transport::Socket(sockets), Transport::Braid].map(|it| rows::measure(row, it, 3));
+            [Transport::Socket(sockets), Transport::Braid].map(|it| rows::measure(row, it, runs));
         let speed = socket.time.div_duration_f64(braid.time);
         assert!(speed > least_speed, "{row}: {braid:?} against {socket:?}");
     }
