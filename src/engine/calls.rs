@@ -41,7 +41,8 @@ impl Connection {
             });
             self.guarded(|| locker.run_copies(&mut scratch.codec));
             let now = now.unwrap_or_else(clock::now);
-            if !self.is_on_workers.load(Relaxed) {
+            // The post that starts the workers has left its flow with the callers.
+            if !self.is_on_workers.load(Relaxed) || !self.engine.callers.queue.is_empty() {
                 // A caller whose sends are all done at once never polls, and would not hear the receiver.
                 self.engine.serve_callers(
                     scratch,
