@@ -5,6 +5,7 @@
 
 use std::fmt;
 
+use nccl_net_braid::protocol::LONG_PATH;
 use serde::Serialize;
 
 use super::findings::median;
@@ -62,6 +63,18 @@ fn cpus_a_rank(sites: &[Site]) -> usize {
     sites.iter().map(|site| site.cpus / sharing(site)).min().unwrap_or(0)
 }
 
+/// The rate to which losses bring a flow on a long path. That takes far longer than it is measured for, so this
+/// is CUBIC's response function (RFC 9438, section 5.1), or Reno's where that is higher.
+fn settled_mbit(paths: &[&Path]) -> Option<f64> {
+    let seconds = median(paths.iter().map(|path| path.round_trip_us as f64)) / 1e6;
+    // One measurement meets only a few losses.
+    let sum = |figure: fn(&Path) -> f64| paths.iter().map(|path| figure(path)).sum::<f64>();
+    let loss = sum(|path| path.one_flow_loss * path.one_flow_mbit) / sum(|path| path.one_flow_mbit);
+    let packets = (1.054 * (seconds / loss).powf(0.75)).max(1.22 / loss.sqrt());
+    let bits = 8.0 * median(paths.iter().map(|path| path.mtu.into()));
+    (seconds >= LONG_PATH.as_secs_f64() && loss > 0.0).then(|| packets * bits / seconds / 1e6)
+}
+
 impl Forecast {
     /// `paths` are those that were measured between sound hosts.
     pub fn of(sites: &[Site], paths: &[&Path]) -> Self {
@@ -69,6 +82,9 @@ impl Forecast {
         let (one, many) = (usual(|path| path.one_flow_mbit), usual(|path| path.many_flows_mbit));
         let processor_is_the_limit = usual(|path| path.one_flow_busy) >= BUSY_SHARE;
         let flows_are_capped = one < CAPPED_SHARE * many && !processor_is_the_limit;
+
+        // A flow that fills the link causes its own losses.
+        let settled = settled_mbit(paths).filter(|&rate| flows_are_capped && rate < one);
 
         // Threads that wait for a core are as unequal as any paths.
         let slow = if processor_is_the_limit { Vec::new() } else { slow_flows(paths) };
@@ -85,7 +101,7 @@ impl Forecast {
         let socket = |count: f64| {
             let lucky = if some_are_slow { (1.0 - slow_share).powf(2.0 * count) } else { 1.0 };
             let rate = |each: f64| (count * each).min(braid);
-            lucky * rate(one) + (1.0 - lucky) * rate(median(slow.iter().copied()))
+            lucky * rate(settled.unwrap_or(one)) + (1.0 - lucky) * rate(median(slow.iter().copied()))
         };
         let stock = match (
             sites.first().and_then(|site| site.cloud).map(Cloud::socket_threads),
@@ -106,6 +122,9 @@ impl Forecast {
         notes.extend(flows_are_capped.then(|| {
             let percent = 100.0 * one / many;
             format!("One flow gets {percent:.0}% of the link: there is a cap on each flow or path, or on its window.")
+        }));
+        notes.extend(settled.map(|rate| {
+            format!("The path is long and loses packets, so in a long job one flow falls to about {rate:.0} Mbit/s.")
         }));
         notes.extend(
             processor_is_the_limit.then(|| "One flow is limited by the processor, not the network.".into()),
@@ -218,6 +237,16 @@ mod tests {
     fn one_dead_flow_is_chance_and_two_are_not() {
         let dying = |tries| forecast(|_| {}, |number, path| path.dead_flows = usize::from(number < tries));
         assert_eq!([1, 2].map(|tries| dying(tries).braid_helps), [false, true]);
+    }
+
+    #[test]
+    fn losses_on_a_long_path_count_at_the_rate_that_they_lead_to() {
+        let lossy = |round_trip_us, one_flow_mbit| {
+            let path =
+                Path { round_trip_us, one_flow_mbit, one_flow_loss: 1e-4, mtu: 1500, ..Path::default() };
+            forecast(|_| {}, |_, it| *it = Path { many_flows_mbit: 1600.0, ..path.clone() }).expected_factor
+        };
+        assert_eq!([lossy(20_000, 800.0), lossy(2000, 800.0), lossy(20_000, 1500.0)], [10.9, 1.0, 1.0]);
     }
 
     #[test]

@@ -39,6 +39,8 @@ pub struct Path {
     pub one_flow_mbit: f64,
     /// The share of a core that the one flow took, at its busier end.
     pub one_flow_busy: f64,
+    /// Its losses for each packet, if its congestion control takes every loss for congestion.
+    pub one_flow_loss: f64,
     pub many_flows_mbit: f64,
     /// What each of the many carried.
     pub flows_mbit: Vec<f64>,
@@ -56,6 +58,7 @@ impl Path {
 struct Stream {
     mbit: f64,
     busy: f64,
+    loss: f64,
 }
 
 fn to_a_tenth(value: f64) -> f64 {
@@ -120,8 +123,8 @@ impl Probe {
         }
         let warm_up = LEAST_WARM_UP.max(WARM_UP_ROUND_TRIPS * round_trip);
         let one = vec![self.dial_patiently(&mut path.dead_flows)?];
-        if let Some(Stream { mbit, busy }) = self.time(one, warm_up, &mut path.dead_flows).pop() {
-            (path.one_flow_mbit, path.one_flow_busy) = (to_a_tenth(mbit), busy);
+        if let Some(Stream { mbit, busy, loss }) = self.time(one, warm_up, &mut path.dead_flows).pop() {
+            (path.one_flow_mbit, path.one_flow_busy, path.one_flow_loss) = (to_a_tenth(mbit), busy, loss);
         }
         let many: Vec<_> = side_by_side(0..flows, |_| self.dial()).into_iter().flatten().collect();
         path.dead_flows += flows - many.len();
@@ -192,18 +195,27 @@ impl Probe {
         let ready: Vec<_> = ready.into_iter().flatten().collect();
         // The receiver's clock starts at the first byte, so each flow sends one before any can fill a queue.
         ready.iter().for_each(|mut stream| _ = stream.write_all(&[0]));
-        let (until, buffer) = (Instant::now() + 3 * warm_up, vec![0; BUFFER_BYTES]);
+        let (started, buffer) = (Instant::now(), vec![0; BUFFER_BYTES]);
         let outcomes = side_by_side(ready, |mut stream| -> io::Result<Stream> {
             stream.set_write_timeout(Some(TICK))?;
             let cpu = thread_cpu_time()?;
             let goes_on =
                 |written: io::Result<_>| written.err().is_none_or(|it| it.kind() == ErrorKind::WouldBlock);
-            while Instant::now() < until && goes_on(stream.write(&buffer)) {}
+            let (mut losses, mut retransmitted, mut recovered_at) = (0_u32, 0, warm_up);
+            while started.elapsed() < 3 * warm_up && goes_on(stream.write(&buffer)) {
+                // TCP takes the losses of one round trip for one, and those of slow start say nothing of the path.
+                let before = std::mem::replace(&mut retransmitted, retransmissions(&stream));
+                if retransmitted > before && started.elapsed() >= recovered_at {
+                    (losses, recovered_at) = (losses + 1, started.elapsed() + warm_up / WARM_UP_ROUND_TRIPS);
+                }
+            }
             let (sending, mut answer) = (thread_cpu_time()? - cpu, [[0; 8]; 2]);
             stream.set_read_timeout(Some(COUNT_PATIENCE))?;
             stream.read_exact(answer.as_flattened_mut())?;
             let [bytes, receiving_ns] = answer.map(u64::from_le_bytes);
+            let packets = bytes / u64::from(SockRef::from(&stream).tcp_mss()?.max(1));
             Ok(Stream {
+                loss: if is_loss_based(&stream) { f64::from(losses) / packets.max(1) as f64 } else { 0.0 },
                 mbit: bytes as f64 * 8e-6 / (2 * warm_up).as_secs_f64(),
                 busy: sending.max(Duration::from_nanos(receiving_ns)).div_duration_f64(3 * warm_up),
             })
@@ -215,10 +227,21 @@ impl Probe {
     }
 }
 
-/// The first bytes of `TCP_INFO`.
+/// The part of `TCP_INFO` that every kernel has.
 #[derive(Clone, Copy)]
 struct Info;
-nix::getsockopt_impl!(Info, libc::IPPROTO_TCP, libc::TCP_INFO, [u8; 8], sockopt::GetStruct<[u8; 8]>);
+nix::getsockopt_impl!(Info, libc::IPPROTO_TCP, libc::TCP_INFO, [u8; 104], sockopt::GetStruct<[u8; 104]>);
+
+fn retransmissions(stream: &TcpStream) -> u32 {
+    const AT: usize = std::mem::offset_of!(libc::tcp_info, tcpi_total_retrans);
+    getsockopt(stream, Info).map_or(0, |info| bytemuck::pod_read_unaligned(&info[AT..][..size_of::<u32>()]))
+}
+
+fn is_loss_based(stream: &TcpStream) -> bool {
+    SockRef::from(stream)
+        .tcp_congestion()
+        .is_ok_and(|name| name.starts_with(b"cubic") || name.starts_with(b"reno"))
+}
 
 /// The room that timestamps take in each segment, if both hosts use them.
 fn option_bytes(stream: &TcpStream) -> u32 {
