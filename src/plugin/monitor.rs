@@ -40,8 +40,9 @@ pub(super) struct Monitor {
     recorder: Option<Recorder>,
     origin: Origin,
     listeners: BTreeSet<SocketAddr>,
-    /// Counters of the comms that have ended, by peer.
-    ended: BTreeMap<PeerKey, Counters>,
+    /// By peer, what no open comm counts: the comms that have ended, and the round trips up to `summed_at`.
+    past: BTreeMap<PeerKey, Counters>,
+    summed_at: Time,
     watches: HashMap<u64, Watch>,
 }
 
@@ -52,13 +53,14 @@ impl Monitor {
             log::info(&format!("counters will not be published: {error}"));
             None
         });
-        let (listeners, ended, watches) = Default::default();
+        let (listeners, past, watches) = Default::default();
         Self {
             file,
             recorder: Recorder::open(),
             origin: Origin::of_this_process(),
             listeners,
-            ended,
+            past,
+            summed_at: clock::now(),
             watches,
         }
     }
@@ -76,7 +78,7 @@ impl Monitor {
             return;
         }
         for pairing in ended {
-            *self.ended.entry(key(pairing)).or_default() += &counters(&pairing.connection);
+            *self.past.entry(key(pairing)).or_default() += &counters(&pairing.connection);
         }
         let origin = self.origin(pairings.iter().chain(ended));
         let snapshot = Snapshot { process, origin, peers: self.peers(&pairings, now) };
@@ -163,10 +165,15 @@ impl Monitor {
                 });
             }
         }
-        if self.ended.len() > peers.len() + DEPARTED_PEERS_KEPT {
-            self.ended.retain(|key, _| peers.contains_key(key));
+        let seconds = now.saturating_sub(std::mem::replace(&mut self.summed_at, now)).as_secs_f64();
+        for (key, peer) in &peers {
+            let longest = peer.flows.iter().map(|flow| flow.round_trip_us).max().unwrap_or(0);
+            self.past.entry(key.clone()).or_default().round_trip_sum_us += (longest as f64 * seconds) as u64;
         }
-        for (key, counters) in &self.ended {
+        if self.past.len() > peers.len() + DEPARTED_PEERS_KEPT {
+            self.past.retain(|key, _| peers.contains_key(key));
+        }
+        for (key, counters) in &self.past {
             peers.entry(key.clone()).or_default().counters += counters;
         }
         peers.into_iter().map(|(key, peer)| Peer { key, ..peer }).collect()
@@ -195,5 +202,6 @@ pub(super) fn counters(connection: &Connection) -> Counters {
         peer_wait_us: tally.peer_wait.as_micros() as u64,
         damaged_frames: tally.damaged_frames,
         saved_bytes: tally.saved_bytes,
+        round_trip_sum_us: 0,
     }
 }

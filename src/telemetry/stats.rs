@@ -69,6 +69,8 @@ record! {
         damaged_frames: u64,
         /// The part of `bytes` that compression kept off the wire.
         saved_bytes: u64,
+        /// The longest round trip among the flows, added for each second. Its rate is their mean.
+        round_trip_sum_us: u64,
     }
 }
 
@@ -166,6 +168,7 @@ impl std::ops::AddAssign<&Self> for Counters {
         self.peer_wait_us = self.peer_wait_us.saturating_add(other.peer_wait_us);
         self.damaged_frames = self.damaged_frames.saturating_add(other.damaged_frames);
         self.saved_bytes = self.saved_bytes.saturating_add(other.saved_bytes);
+        self.round_trip_sum_us = self.round_trip_sum_us.saturating_add(other.round_trip_sum_us);
     }
 }
 

@@ -31,6 +31,16 @@ pub struct Pace {
     pub wire_bytes_per_second: f64,
     pub network: f64,
     pub late: f64,
+    /// The mean, if the peer was there for all of the time.
+    pub round_trip_us: Option<u64>,
+}
+
+impl Row<'_> {
+    /// A queue comes and goes within a collective, so this is the mean where there is one.
+    pub fn round_trip_us(&self) -> Option<u64> {
+        let latest = self.peer.flows.iter().map(|flow| flow.round_trip_us).max();
+        self.pace.and_then(|pace| pace.round_trip_us).or(latest)
+    }
 }
 
 impl Pace {
@@ -44,6 +54,8 @@ impl Pace {
             wire_bytes_per_second: per_second(peer.counters.wire_bytes(), before.wire_bytes()),
             network: share(peer.counters.network_wait_us, before.network_wait_us),
             late: share(peer.counters.peer_wait_us, before.peer_wait_us),
+            round_trip_us: (before.round_trip_sum_us > 0)
+                .then(|| per_second(peer.counters.round_trip_sum_us, before.round_trip_sum_us) as u64),
         }
     }
 }

@@ -11,6 +11,7 @@ use nccl_net_braid::telemetry::stats::Peer;
 
 use super::history::{Row, Window};
 use super::publisher::Publisher;
+use super::sharing::Sharing;
 
 /// Sums over some comms. All but the first two are for each second.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,6 +35,8 @@ pub struct Host<'a> {
     pub outbound: Load,
     /// Some of its comms have no rates yet, so the loads are too low.
     pub lacks_rates: bool,
+    /// The jobs that use its links, this one included, as far as they are in view.
+    pub jobs: usize,
 }
 
 /// What one host sends to another.
@@ -133,15 +136,16 @@ impl<'a> Host<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn of(windows: &[&'a Window]) -> Self {
+    pub fn of(windows: &[&'a Window], sharing: &Sharing) -> Self {
         let mut by_host = BTreeMap::<_, Vec<&Window>>::new();
         windows.iter().for_each(|window| by_host.entry(window.latest.host_key()).or_default().push(window));
         let (mut cluster, mut owners) = (Self::default(), HashMap::new());
-        for (&(name, _), windows) in &by_host {
+        for (&key @ (name, _), windows) in &by_host {
             let members: Vec<_> = windows.iter().map(|window| &window.latest).collect();
             let addresses = || members.iter().flat_map(|it| &it.listeners).map(SocketAddr::ip);
             owners.extend(addresses().map(|address| (address, cluster.hosts.len())));
-            cluster.hosts.push(Host { name, address: addresses().next(), members, ..Host::default() });
+            let (address, jobs) = (addresses().next(), sharing.jobs_on(key));
+            cluster.hosts.push(Host { name, address, members, jobs, ..Host::default() });
         }
         for (own, windows) in by_host.values().enumerate() {
             windows
@@ -153,7 +157,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn add(&mut self, own: usize, row: &Row<'a>, owners: &mut HashMap<IpAddr, usize>) {
-        let (Peer { key, gauges, flows, .. }, host) = (row.peer, &mut self.hosts[own]);
+        let (Peer { key, gauges, .. }, host) = (row.peer, &mut self.hosts[own]);
         let is_inbound = key.direction == "receive";
         *(if is_inbound { &mut host.inbound } else { &mut host.outbound }) += Load::of(row);
         host.lacks_rates |= row.pace.is_none();
@@ -171,7 +175,7 @@ impl<'a> Cluster<'a> {
             link.receiver_stalled_s = link.receiver_stalled_s.max(gauges.stalled_s);
         } else if other != own {
             let link = self.links.entry((own, other)).or_default();
-            link.round_trip_us = link.round_trip_us.max(flows.iter().map(|flow| flow.round_trip_us).max());
+            link.round_trip_us = link.round_trip_us.max(row.round_trip_us());
             link.sender_stalled_s = link.sender_stalled_s.max(gauges.stalled_s);
         }
     }

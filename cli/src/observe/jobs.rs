@@ -54,7 +54,7 @@ impl Sets {
 }
 
 /// The indices of each run's members, which must come in the order of their starts.
-pub fn group(members: &[Member], wanted: Option<&str>) -> Result<Vec<Vec<usize>>> {
+pub fn group(members: &[Member]) -> Vec<Vec<usize>> {
     let mut sets = Sets((0..members.len()).collect());
     join_peers(members, &mut sets);
     for namesakes in namesakes(members) {
@@ -64,19 +64,29 @@ pub fn group(members: &[Member], wanted: Option<&str>) -> Result<Vec<Vec<usize>>
     }
     let mut runs = BTreeMap::<_, Vec<_>>::new();
     (0..members.len()).for_each(|index| runs.entry(sets.find(index)).or_default().push(index));
-    let Some(wanted) = wanted.map(str::trim) else { return Ok(runs.into_values().collect()) };
+    runs.into_values().collect()
+}
+
+/// The runs of one job, or all of them. `job_of` gives a member's name for its job.
+pub fn select<'a, T>(
+    runs: &'a [Vec<T>],
+    wanted: Option<&str>,
+    job_of: impl Fn(&'a T) -> Option<&'a str> + Copy,
+) -> Result<Vec<&'a [T]>> {
+    let mut selected: Vec<_> = runs.iter().map(Vec::as_slice).collect();
+    let Some(wanted) = wanted.map(str::trim) else { return Ok(selected) };
     // Slurm's 1234 stands for its steps, such as 1234.0.
     let is_wanted =
         |job: &str| job.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-    runs.retain(|_, run| run.iter().filter_map(|&index| members[index].0.job()).any(is_wanted));
-    let known: BTreeSet<_> = members.iter().filter_map(|it| it.0.job()).collect();
+    selected.retain(|run| run.iter().filter_map(job_of).any(is_wanted));
+    let known: BTreeSet<_> = runs.iter().flatten().filter_map(job_of).collect();
     let known = Vec::from_iter(known.into_iter().take(JOBS_NAMED)).join(", ");
     ensure!(
-        !runs.is_empty(),
+        !selected.is_empty(),
         "there is no job {wanted:?}; those found are: {}",
         if known.is_empty() { "none with a name" } else { &known }
     );
-    Ok(runs.into_values().collect())
+    Ok(selected)
 }
 
 /// The name that most of a run's processes bear.
@@ -161,7 +171,8 @@ mod tests {
         };
         let publishers: Vec<_> = processes.iter().map(publisher).collect();
         let lives = processes.iter().map(|it| Life { from: it.4, seen: it.4 + 10, until: it.4 + 20 });
-        group(&Vec::from_iter(publishers.iter().zip(lives)), wanted)
+        let runs = group(&Vec::from_iter(publishers.iter().zip(lives)));
+        Ok(select(&runs, wanted, |&index| publishers[index].job())?.into_iter().map(Vec::from).collect())
     }
 
     #[test]

@@ -16,6 +16,7 @@ mod publisher;
 mod records;
 mod remote;
 mod server;
+mod sharing;
 mod table;
 mod verdict;
 mod view;

@@ -66,8 +66,9 @@ struct Report<'a> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let runs = records::load(&args.paths, args.job.as_deref())?;
-    let reports = runs.iter().map(|run| Report::of(run, unix_ms()));
+    let all = records::load(&args.paths)?;
+    let runs = jobs::select(&all, args.job.as_deref(), |it| it.publisher.job())?;
+    let reports = runs.iter().map(|run| Report::of(run, &all, unix_ms()));
     super::print(&match args.json {
         true => format!("{}\n", json!({ "runs": Vec::from_iter(reports.map(|it| it.to_json())) })),
         false => Vec::from_iter(reports.map(|it| it.to_text())).join("\n"),
@@ -150,7 +151,7 @@ impl<'a> Finding<'a> {
 }
 
 impl<'a> Report<'a> {
-    fn of(run: &'a [Saved], now_ms: u64) -> Self {
+    fn of(run: &'a [Saved], all: &[Vec<Saved>], now_ms: u64) -> Self {
         let mut timeline = Vec::new();
         for it in run {
             let name = it.publisher.name();
@@ -166,7 +167,10 @@ impl<'a> Report<'a> {
         timeline.sort();
         let (first, history) = (Finding::of(run, now_ms), records::history(run));
         let verdict = match first.kind {
-            Kind::Complaint | Kind::Nothing => Verdict::on(&Cluster::of(&Vec::from_iter(&history.0))),
+            Kind::Complaint | Kind::Nothing => {
+                let sharing = records::sharing(all, records::last_write_ms(run));
+                Verdict::on(&Cluster::of(&Vec::from_iter(&history.0), &sharing))
+            }
             _ => Verdict::default(),
         };
         Self { run, first, verdict, timeline }

@@ -13,6 +13,7 @@ use walkdir::WalkDir;
 use super::history::{History, Window};
 use super::jobs::{self, Life};
 use super::publisher::Publisher;
+use super::sharing::Sharing;
 
 /// More than twice what the plugin writes.
 const LARGEST_RECORD: u64 = 1 << 20;
@@ -71,8 +72,8 @@ pub fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-/// The runs of all jobs or of one, oldest first.
-pub fn load(paths: &[PathBuf], job: Option<&str>) -> Result<Vec<Vec<Saved>>> {
+/// The runs, oldest first.
+pub fn load(paths: &[PathBuf]) -> Result<Vec<Vec<Saved>>> {
     let mut all = Vec::new();
     let mut add = |path: &Path, file: io::Result<File>| match file.and_then(Saved::read) {
         Ok(saved) => all.push(saved),
@@ -96,7 +97,7 @@ pub fn load(paths: &[PathBuf], job: Option<&str>) -> Result<Vec<Vec<Saved>>> {
     all.sort_by_key(identity);
     all.dedup_by_key(|it| identity(it));
     let members: Vec<_> = all.iter().map(|it| (&it.publisher, it.life())).collect();
-    let groups = jobs::group(&members, job)?;
+    let groups = jobs::group(&members);
     Ok(groups.iter().map(|run| run.iter().map(|&index| std::mem::take(&mut all[index])).collect()).collect())
 }
 
@@ -108,4 +109,17 @@ pub fn last_write_ms(run: &[Saved]) -> u64 {
 pub fn history(run: &[Saved]) -> History {
     let now_ms = last_write_ms(run);
     History(run.iter().map(|it| Window { latest: it.publisher_at(now_ms), earlier: None }).collect())
+}
+
+/// Whether some process of a run may have been running at that time.
+pub fn was_running(run: &[Saved], at_ms: u64) -> bool {
+    let alive_until_ms = |it: &Saved| it.alive_until_ms().max(it.status.written_ms);
+    run.iter().any(|it| (it.status.started_ms..=alive_until_ms(it)).contains(&at_ms))
+}
+
+/// A record has rates only for its last seconds, so a job counts for as long as it ran.
+pub fn sharing(runs: &[Vec<Saved>], at_ms: u64) -> Sharing<'_> {
+    let has_traffic = |it: &&Publisher| it.snapshot.peers.iter().any(|peer| peer.counters.messages > 0);
+    let running = runs.iter().filter(|run| was_running(run, at_ms));
+    Sharing::of(running.map(|run| run.iter().map(|it| &it.publisher).filter(has_traffic)))
 }

@@ -12,6 +12,7 @@ use super::history::History;
 use super::jobs::{self, Life};
 use super::keyboard::Keyboard;
 use super::publisher::Scan;
+use super::sharing::Sharing;
 use super::table::{self, Layout};
 use super::view::JobView;
 use super::{Selection, records, remote};
@@ -64,12 +65,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
 impl Args {
     /// Shows the runs that went on to the time of the last record.
     fn recall(&self, paths: &[PathBuf], width: Option<usize>) -> Result<()> {
-        let mut runs = records::load(paths, self.job.as_deref())?;
+        let all = records::load(paths)?;
+        let mut runs = jobs::select(&all, self.job.as_deref(), |it| it.publisher.job())?;
         let last_ms = runs.iter().map(|run| records::last_write_ms(run)).max().unwrap_or(0);
-        runs.retain(|run| run.iter().any(|it| it.alive_until_ms().max(it.status.written_ms) >= last_ms));
+        runs.retain(|run| records::was_running(run, last_ms));
+        let sharing = records::sharing(&all, last_ms);
         let histories: Vec<_> = runs.iter().map(|run| records::history(run)).collect();
-        let jobs: Vec<_> = histories.iter().map(|it| JobView::of(&Vec::from_iter(&it.0))).collect();
-        let notes = [format!("{} process(es) left the latest records", runs.iter().flatten().count())];
+        let jobs: Vec<_> = histories.iter().map(|it| JobView::of(&Vec::from_iter(&it.0), &sharing)).collect();
+        let notes =
+            [format!("{} process(es) left the latest records", runs.iter().copied().flatten().count())];
         super::print(&self.present(&notes, &jobs, width))?;
         Ok(())
     }
@@ -87,9 +91,11 @@ impl Args {
             let (scan, notes) = self.scan(exporters)?;
             history.add(scan.publishers);
             let members: Vec<_> = history.0.iter().map(|window| (&window.latest, Life::NOW)).collect();
-            let job =
-                |indices: Vec<usize>| JobView::of(&Vec::from_iter(indices.iter().map(|&it| &history.0[it])));
-            let jobs: Vec<_> = jobs::group(&members, self.job.as_deref())?.into_iter().map(job).collect();
+            let windows = |indices: Vec<usize>| Vec::from_iter(indices.iter().map(|&it| &history.0[it]));
+            let all: Vec<_> = jobs::group(&members).into_iter().map(windows).collect();
+            let sharing = Sharing::of_running(&all);
+            let runs = jobs::select(&all, self.job.as_deref(), |it| it.latest.job())?;
+            let jobs: Vec<_> = runs.into_iter().map(|run| JobView::of(run, &sharing)).collect();
             let text = self.present(&notes, &jobs, screen.map(|size| size.0));
             let gap = if number > 0 && !self.json { "\n" } else { "" };
             if !super::print(

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::history::{self, Row, Window};
 use super::hosts::{Cluster, Host};
 use super::jobs;
+use super::sharing::Sharing;
 use super::table::{self, Layout};
 use super::verdict::Verdict;
 
@@ -21,8 +22,8 @@ pub struct JobView<'a> {
 }
 
 impl<'a> JobView<'a> {
-    pub fn of(windows: &[&'a Window]) -> Self {
-        let cluster = Cluster::of(windows);
+    pub fn of(windows: &[&'a Window], sharing: &Sharing) -> Self {
+        let cluster = Cluster::of(windows, sharing);
         Self {
             name: jobs::name(windows.iter().map(|window| &window.latest)),
             verdict: Verdict::on(&cluster),

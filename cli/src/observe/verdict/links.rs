@@ -17,9 +17,9 @@ const BUSY_SHARE: f64 = 0.6;
 /// A link that carries under this share of what its receiver's busiest does has only small messages,
 /// whose rate says nothing.
 const BULK_SHARE: f64 = 0.1;
-/// One end has the queue if its other round trips are this many times those of the other end...
+/// One end has the queue if the slow link's round trip and its other ones are this many times those of the other end...
 const QUEUE_FACTOR: f64 = 3.0;
-/// ...and at least this share of the slow link's own, which passes the same queue.
+/// ...and the others are at least this share of the slow link's, which passes the same queue.
 const QUEUE_SHARE: f64 = 0.4;
 
 type Ends = (usize, usize);
@@ -34,7 +34,10 @@ pub fn slow(cluster: &Cluster, verdict: &mut Verdict) {
     let usual = median(received.values().map(|load| load.rate()));
     let (receivers, senders) = (slow_hosts(&received), slow_hosts(&sent));
     let is_slow = |&(from, to): &Ends| {
-        bulk[&(from, to)].rate() < SLOW_SHARE * usual && (senders.contains(&from) || receivers.contains(&to))
+        // Jobs that meet on a link each get only their share of it.
+        let jobs = cluster.hosts[from].jobs.max(cluster.hosts[to].jobs).max(1);
+        bulk[&(from, to)].rate() * (jobs as f64) < SLOW_SHARE * usual
+            && (senders.contains(&from) || receivers.contains(&to))
     };
     let mut slow: Vec<Ends> = bulk.keys().copied().filter(is_slow).collect();
     // The median's own figure would mislead: what arrived before its receive was posted took no time.
@@ -122,6 +125,8 @@ fn end_with_queue(cluster: &Cluster, bulk: &BTreeMap<Ends, Load>, (from, to): En
     // The sender's acknowledgements leave by its slow port, and the receiver's arrive by its own.
     let before = shortest(&|ends| ends.1 == from)?;
     let after = shortest(&|ends| ends.0 == to)?;
-    let least = (QUEUE_FACTOR * before.min(after)).max(QUEUE_SHARE * round_trip(&(from, to))?);
-    [(from, before), (to, after)].into_iter().find(|&(_, delay)| delay > least).map(|(host, _)| host)
+    let own = round_trip(&(from, to))?;
+    let has_queue =
+        |delay: f64| delay.min(own) > QUEUE_FACTOR * before.min(after) && delay > QUEUE_SHARE * own;
+    [(from, before), (to, after)].into_iter().find(|&(_, delay)| has_queue(delay)).map(|(host, _)| host)
 }

@@ -11,6 +11,7 @@ use super::*;
 use crate::observe::exposition::{self, Limits};
 use crate::observe::history::Window;
 use crate::observe::publisher::Scan;
+use crate::observe::sharing::Sharing;
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/helm/braid/files/rules.yaml");
 
@@ -29,6 +30,8 @@ struct Path {
 struct Case {
     name: &'static str,
     paths: Vec<Path>,
+    /// Those of a second job on the same hosts.
+    beside: Vec<Path>,
     /// The culprit's cause and host, "?" and the ends of a slow link, "?" for another doubt, or nothing.
     expected: &'static str,
 }
@@ -55,7 +58,9 @@ fn all_to_all(change: impl Fn(&mut Path)) -> Vec<Path> {
 /// The rings with irregular numbers were measured on emulated hosts, and the rest are made up.
 #[rustfmt::skip]
 fn cases() -> Vec<Case> {
-    let case = |name, expected, paths| Case { name, paths, expected };
+    let case = |name, expected, paths| Case { name, paths, beside: Vec::new(), expected };
+    let shared = |name, expected, paths| Case { name, paths, beside: all_to_all(|_| ()), expected };
+    let halved = || ring(&[[30, 60, 30, 0, 1], [30, 60, 30, 0, 1], [70, 20, 30, 0, 1], [30, 60, 30, 0, 1]]);
     let slow = |it: &mut Path| it.receiver = [90, 5];
     let uneven = |round_trips: [u64; 4]| {
         let mut paths = ring(&[[10, 80, 10, 0, 0], [10, 10, 90, 0, 0], [90, 0, 10, 0, 0], [10, 80, 10, 0, 0]]);
@@ -68,6 +73,8 @@ fn cases() -> Vec<Case> {
         case("large messages", "", ring(&[[96, 3, 73, 0, 1], [81, 18, 68, 0, 1], [81, 18, 48, 0, 1], [82, 17, 41, 0, 1], [85, 14, 26, 0, 1], [80, 3, 95, 0, 1]])),
         case("beside a late job", "", ring(&[[26, 31, 47, 6, 21], [30, 24, 40, 13, 23], [36, 19, 39, 6, 24], [27, 33, 37, 7, 16]])),
         case("a late host beside another job", "late 1", ring(&[[23, 65, 20, 43, 45], [13, 31, 42, 9, 42], [45, 39, 35, 6, 24], [28, 59, 29, 5, 16]])),
+        case("a late host whose link another job keeps busy", "late 2", ring(&[[53, 38, 65, 5, 55], [46, 39, 31, 51, 67], [19, 1, 65, 1, 37], [60, 31, 60, 1, 31]])),
+        shared("a host that is backed up before a shared link", "", ring(&[[45, 45, 40, 5, 9], [10, 9, 80, 5, 9], [70, 25, 40, 5, 9], [45, 45, 40, 5, 9]])),
         case("a slow receiver, whose sender waits least", "slow_link 0", ring(&[[92, 1, 62, 0, 96], [50, 44, 16, 0, 3], [11, 80, 6, 51, 17], [1, 2, 85, 4, 91]])),
         case("a slow sender, which never waits to receive", "slow_link 2", ring(&[[3, 94, 5, 0, 13], [4, 93, 1, 51, 111], [0, 0, 97, 0, 164], [100, 0, 5, 0, 16]])),
         case("a slow receiver that slows the next link too", "slow_link 1", ring(&[[10, 73, 40, 3, 96], [92, 0, 53, 3, 90], [81, 13, 17, 1, 4], [10, 82, 17, 3, 9]])),
@@ -78,6 +85,10 @@ fn cases() -> Vec<Case> {
         case("a queue at each end", "? 1 2", uneven([40, 100, 100, 1])),
         case("a queue at one end", "slow_link 2", uneven([30, 100, 100, 1])),
         case("a queue too short to be the link's", "? 1 2", uneven([1, 100, 39, 1])),
+        case("a queue that the slow link does not pass", "? 1 2", uneven([31, 15, 9, 15])),
+        case("a link at half its rate", "? 1 2", halved()),
+        shared("a link on which two jobs meet", "", halved()),
+        shared("a slow link that two jobs share", "slow_link 2", uneven([30, 100, 100, 1])),
         case("two hosts wait least", "?", ring(&[[9, 80, 9, 0, 1], [9, 9, 9, 0, 1], [9, 80, 9, 0, 1], [9, 9, 9, 0, 1], [9, 80, 9, 0, 1]])),
         case("a tree's leaf", "", leaf.map(|(from, to)| Path { from, to, comms: 2, receiver: [20, 60], ..Path::default() }).into()),
         case("an all-to-all", "", all_to_all(|_| ())),
@@ -119,13 +130,18 @@ fn publishers(paths: &[Path], local: usize, seconds: u64) -> Vec<Publisher> {
         let process = Process { uptime_ms: seconds * 1000, ..Process::default() };
         Publisher::of(Snapshot { process, origin, peers }, None)
     };
-    (0..local * paths.iter().map(|it| it.to + 1).max().unwrap()).map(publisher).collect()
+    (0..local * paths.iter().map(|it| it.to + 1).max().unwrap_or(0)).map(publisher).collect()
 }
 
 fn judge(publishers: Vec<Publisher>) -> String {
+    judge_beside(publishers, Vec::new())
+}
+
+fn judge_beside(publishers: Vec<Publisher>, other_job: Vec<Publisher>) -> String {
     let window = |latest| Window { latest, earlier: Some(Snapshot::default()) };
-    let windows: Vec<_> = publishers.into_iter().map(window).collect();
-    let Verdict { culprits, doubts } = Verdict::on(&Cluster::of(&Vec::from_iter(&windows)));
+    let jobs = [publishers, other_job].map(|job| Vec::from_iter(job.into_iter().map(window)));
+    let jobs = jobs.each_ref().map(Vec::from_iter);
+    let Verdict { culprits, doubts } = Verdict::on(&Cluster::of(&jobs[0], &Sharing::of_running(&jobs)));
     let culprits = culprits.iter().map(|it| format!("{} {}", json!(it.cause).as_str().unwrap(), it.host));
     let doubt = |it: &Doubt| {
         if it.cause == Cause::SlowLink { format!("? {}", it.hosts.join(" ")) } else { "?".into() }
@@ -147,8 +163,9 @@ fn stalled(local: usize, idle: Option<&str>, seconds: u64) -> Vec<Publisher> {
 #[test]
 fn a_verdict_does_not_depend_on_the_ranks_a_host() {
     for local in [1, 2, 8] {
-        for Case { name, paths, expected } in cases() {
-            assert_eq!(judge(publishers(&paths, local, 1)), expected, "{name}, {local} a host");
+        for Case { name, paths, beside, expected } in cases() {
+            let verdict = judge_beside(publishers(&paths, local, 1), publishers(&beside, local, 1));
+            assert_eq!(verdict, expected, "{name}, {local} a host");
         }
         let stalls = [(Some("2"), 1), (Some("2"), 2), (None, 2)];
         assert_eq!(stalls.map(|(idle, seconds)| judge(stalled(local, idle, seconds))), ["", "late 2", "?"]);
@@ -164,6 +181,21 @@ fn a_few_messages_make_no_host_late() {
 }
 
 #[test]
+fn a_queue_is_found_by_the_mean_round_trip_and_not_by_the_last() {
+    let case = cases().into_iter().find(|case| case.name == "a queue at one end").unwrap();
+    let [earlier, mut all] = [1, 4].map(|seconds| {
+        let mut all = publishers(&case.paths, 1, seconds);
+        for peer in all.iter_mut().flat_map(|it| &mut it.snapshot.peers) {
+            peer.counters.round_trip_sum_us =
+                seconds * std::mem::replace(&mut peer.flows[0].round_trip_us, 1000);
+        }
+        all
+    });
+    all.iter_mut().zip(earlier).for_each(|(it, earlier)| it.earlier = Some(earlier.snapshot));
+    assert_eq!(judge(all), case.expected);
+}
+
+#[test]
 fn frozen_hosts_are_named_unless_they_are_the_most() {
     let with_frozen = |count| {
         let mut all = stalled(1, None, 9);
@@ -173,9 +205,13 @@ fn frozen_hosts_are_named_unless_they_are_the_most() {
     assert_eq!([2, 3].map(with_frozen), ["frozen 0, frozen 1", "?"]);
 }
 
-/// Each series of a job, with its value.
-fn series(job: usize, mut publishers: Vec<Publisher>) -> BTreeMap<String, f64> {
-    publishers.iter_mut().for_each(|it| it.snapshot.origin.job = job.to_string());
+/// Each series of a job, with its value. The hosts' names begin with that of their `rack`.
+fn series(job: &str, rack: usize, mut publishers: Vec<Publisher>) -> BTreeMap<String, f64> {
+    for Snapshot { origin, peers, .. } in publishers.iter_mut().map(|it| &mut it.snapshot) {
+        origin.job = job.into();
+        let hosts = peers.iter_mut().map(|peer| &mut peer.key.host).chain([&mut origin.host]);
+        hosts.for_each(|host| *host = format!("{rack}-{host}"));
+    }
     let limits = Limits { max_processes: 64, max_peers: 64, max_flows: 0 };
     let text = exposition::render(&Scan { publishers, ..Scan::default() }, limits, Some("node"));
     let samples =
@@ -183,22 +219,29 @@ fn series(job: usize, mut publishers: Vec<Publisher>) -> BTreeMap<String, f64> {
     samples.map(|(name, value)| (name.into(), value.parse().unwrap())).collect()
 }
 
-/// All the jobs share their hosts and one Prometheus.
+/// All the jobs share one Prometheus.
 #[test]
 fn the_alerts_agree_with_top() {
     let Some(_) = needs("promtool", Command::new("promtool").arg("--version").output().ok()) else { return };
-    let moving = |case: Case| ([0, 60].map(|seconds| publishers(&case.paths, 2, seconds)), case.expected);
-    let stall = |(idle, expected)| ([0, 60].map(|seconds| stalled(2, idle, seconds)), expected);
+    let moving = |Case { paths, beside, expected, .. }| {
+        ([paths, beside].map(|paths| [0, 60].map(|seconds| publishers(&paths, 2, seconds))), expected)
+    };
+    let stall =
+        |(idle, expected)| ([[0, 60].map(|seconds| stalled(2, idle, seconds)), Default::default()], expected);
     let jobs = cases().into_iter().map(moving).chain([(Some("2"), "late 2"), (None, "")].map(stall));
     let (mut inputs, mut alerts) = (Vec::new(), Vec::new());
-    for (job, (minutes, expected)) in jobs.enumerate() {
-        let [first, second] = minutes.map(|publishers| series(job, publishers));
-        let input = |(name, value): (&String, &f64)| json!({ "series": name, "values": format!("{value}+{}x12", second[name] - value) });
-        inputs.extend(first.iter().map(input));
+    for (job, ([own, beside], expected)) in jobs.enumerate() {
+        for (name, minutes) in [(job.to_string(), own), (format!("beside-{job}"), beside)] {
+            let [first, second] = minutes.map(|publishers| series(&name, job, publishers));
+            let input = |(name, value): (&String, &f64)| json!({ "series": name, "values": format!("{value}+{}x12", second[name] - value) });
+            inputs.extend(first.iter().map(input));
+        }
         let labels = match expected.split(' ').collect::<Vec<_>>()[..] {
-            ["?", from, to] => format!(r#"alertname="BraidSlowLink", peer="{from}", host="{to}""#),
+            ["?", from, to] => {
+                format!(r#"alertname="BraidSlowLink", peer="{job}-{from}", host="{job}-{to}""#)
+            }
             [cause, host] => {
-                format!(r#"alertname="BraidSlowHost", cause="{cause}", host="{host}", node="node""#)
+                format!(r#"alertname="BraidSlowHost", cause="{cause}", host="{job}-{host}", node="node""#)
             }
             _ => continue,
         };

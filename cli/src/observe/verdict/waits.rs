@@ -11,6 +11,8 @@ const STALLED_AFTER_S: u64 = 2;
 /// A host is late if its receives wait less than the median host's do, by this share. Hosts that
 /// compete for processors differ by a third by chance.
 const LATE_SHARE: f64 = 0.4;
+/// A host before a slow link sends for nearly all the time that the median host spends in collectives.
+const BACKED_UP_SHARE: f64 = 0.8;
 /// Fewer messages are a collective or two, in which some host is last by chance.
 const FEWEST_MESSAGES: f64 = 100.0;
 
@@ -64,7 +66,7 @@ pub fn lateness(cluster: &Cluster, verdict: &mut Verdict) {
             && share(host) < (1.0 - LATE_SHARE) * usual_share
             // A host that is backed up posts few receives too, but waits that much longer for its sends...
             && usual_total - host.load().wait() > spared / 2.0
-            && host.outbound.network <= (1.0 - LATE_SHARE) * host.outbound.comms
+            && host.outbound.network <= BACKED_UP_SHARE * usual_share * host.outbound.comms
             // ...and the next host does not wait for it.
             && awaited > margin / 2.0
     };

@@ -49,12 +49,24 @@ groups:
           and sum by (job_id, peer) (link:braid_network_wait:rate5m) > on (job_id) group_left ()
             0.25 + quantile by (job_id) (0.5, sum by (job_id, peer) (link:braid_network_wait:rate5m))
           and sum by (job_id, peer) (link:braid_network_wait:rate5m) > 1.5 * sum by (job_id, peer) (link:braid_late_wait:rate5m)
-      - record: link:braid_slow:rate5m
+      # Jobs that meet on a link each get only their share of it.
+      - record: host:braid_busy:rate5m
+        expr: sum by (job_id, host, node) (rate(braid_peer_messages_total{job_id!=""}[5m])) > 0
+      - record: host:braid_jobs:rate5m
+        expr: >
+          max by (job_id, host)
+          (0 * host:braid_busy:rate5m + on (host, node) group_left () count by (host, node) (host:braid_busy:rate5m))
+      - record: link:braid_share_of_median:rate5m
         expr: >
           link:braid_wire_bytes:rate5m / link:braid_network_wait:rate5m
-            < on (job_id) group_left () 0.65 * quantile by (job_id) (0.5, receiver:braid_rate:rate5m)
+            / on (job_id) group_left () quantile by (job_id) (0.5, receiver:braid_rate:rate5m)
+      - record: link:braid_slow:rate5m
+        expr: >
+          link:braid_share_of_median:rate5m * on (job_id, host) group_left () host:braid_jobs:rate5m < 0.65
           and (link:braid_network_wait:rate5m and on (job_id, host) receiver:braid_slow:rate5m
             or link:braid_network_wait:rate5m and on (job_id, peer) sender:braid_slow:rate5m)
+          unless link:braid_share_of_median:rate5m
+            * on (job_id, peer) group_left () label_replace(host:braid_jobs:rate5m, "peer", "$1", "host", "(.*)") >= 0.65
           unless on (job_id) job:braid_held_up
       # A host with more slow links than any other is their cause.
       - record: host:braid_slow_links:rate5m
@@ -88,9 +100,11 @@ groups:
       - record: link:braid_queue_at_receiver:avg5m
         expr: >
           link:braid_round_trip_after:avg5m > 3 * link:braid_round_trip_before:avg5m > 0.4 * link:braid_round_trip:avg5m
+          and link:braid_round_trip:avg5m > 3 * link:braid_round_trip_before:avg5m
       - record: link:braid_queue_at_sender:avg5m
         expr: >
           link:braid_round_trip_before:avg5m > 3 * link:braid_round_trip_after:avg5m > 0.4 * link:braid_round_trip:avg5m
+          and link:braid_round_trip:avg5m > 3 * link:braid_round_trip_after:avg5m
 
       # Everyone waits for a neighbour, so the late host is the one whose receives wait least. One that is
       # only backed up waits that much longer for its sends, and nobody waits for it. One whose bytes only
@@ -121,7 +135,8 @@ groups:
             > host:braid_spared_wait:rate5m / 2
           and (quantile by (job_id) (0.5, host:braid_late_wait:rate5m) - on (job_id) group_right () host:braid_late_wait:rate5m) > 0.25
           and sum by (job_id, host) (rate(braid_peer_network_wait_seconds_total{direction="send"}[5m]))
-            <= 0.6 * sum by (job_id, host) (braid_peer_comms{direction="send"})
+            / sum by (job_id, host) (braid_peer_comms{direction="send"})
+            <= on (job_id) group_left () 0.8 * quantile by (job_id) (0.5, host:braid_receive_wait_share:rate5m)
           and sum by (job_id, host) (increase(braid_peer_messages_total{direction="receive"}[5m])) >= 100
           and host:braid_receive_wait_share:rate5m < on (job_id) group_left ()
             0.6 * quantile by (job_id) (0.5, host:braid_receive_wait_share:rate5m)
