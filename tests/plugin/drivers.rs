@@ -76,6 +76,17 @@ fn what_an_aborted_sender_writes_to_its_buffer_is_never_received() {
     }
 }
 
+#[test]
+fn the_counters_sum_each_peers_round_trip() {
+    let pair = Pair::on_loopback(&[]).streaming(Traffic::Large);
+    for rank in pair.ranks() {
+        let sum = || rank.counters().peers.iter().map(|peer| peer.counters.round_trip_sum_us).sum::<u64>();
+        let first = wait_for("a round trip", || Some(sum()).filter(|&sum| sum > 0));
+        wait_for("another", || (sum() > first).then_some(()));
+    }
+    pair.finish();
+}
+
 /// Shows that a run of the suite in some mode is really in that mode.
 #[test]
 fn the_driver_and_workers_that_the_environment_asks_for_are_used() {

@@ -117,7 +117,7 @@ impl Changes {
             let is_cloud = CLOUDS.contains(preset);
             ensure!(
                 !is_cloud || clock.is_some(),
-                "--net {name} is faster than the emulator: it needs --cores, such as 12"
+                "--net {name} is faster than the emulator: it needs --cores, such as 12, which perf and compare take"
             );
             let profile = self.apply(&preset.profile, ranks).with_context(|| format!("--net {name}"))?;
             let figures = profile.describe();
