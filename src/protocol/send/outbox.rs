@@ -31,7 +31,7 @@ struct Entry {
     /// Its bytes on the wire, which are known for sure once it is written.
     size: u64,
     queued_at: Time,
-    /// No frame was ahead of it.
+    /// No frame was ahead of it, or it is a probe behind others, as all are on a path that has grown longer.
     alone: bool,
     /// Its chunk was handed back, for another flow to carry.
     superseded: bool,
@@ -134,7 +134,8 @@ impl Outbox {
             self.taken = self.written;
             self.sent = self.sent.min(self.written);
         }
-        let (size, alone) = ((HEADER_BYTES + frame.payload()) as u64, self.entries.is_empty());
+        let size = (HEADER_BYTES + frame.payload()) as u64;
+        let alone = self.entries.iter().all(|entry| is_bare_probe(&entry) && frame.chunk().is_none());
         self.frames += 1;
         self.backlog += size;
         self.unwritten += size;

@@ -6,9 +6,9 @@ use nccl_net_braid::protocol::BULK;
 use nccl_net_braid::protocol::wire::record::HEADER_BYTES;
 
 use crate::fabrics::round_time;
-use crate::net::Network;
+use crate::net::{Change, Network};
 use crate::random::{Random, for_each_seed};
-use crate::scenario::{HOUR, RECEIVER, SENDER, Scenario, Transport, clean, ms, us};
+use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, Transport, clean, ms, us};
 use crate::workload::{KIB, MIB, Message, Workload};
 use crate::world::World;
 
@@ -68,6 +68,16 @@ fn a_long_path_costs_no_more_round_trips_than_on_socket() {
             assert!(braid < socket + round_trip / 4, "{case}: {braid:?} against {socket:?}");
         }
     }
+}
+
+/// The all-reduce has two laps of two hops, and would take a fourth round trip if its sends waited for answers.
+#[test]
+fn sends_stop_waiting_for_answers_when_the_path_grows_long() {
+    let round_trip = ms(100);
+    let incidents = vec![(ms(100), Incident::Switch(Change::RoundTrip(round_trip)))];
+    let scenario = Scenario::new(long_path(us(200)), Workload::new(2, 2).all_reduce(16 * MIB));
+    let (time, _) = round_time(Scenario { incidents, ..scenario }, 30, 9);
+    assert!(time < round_trip * 7 / 2, "{time:?}");
 }
 
 /// The next collective waits for the last send, and the link would idle while its acknowledgement returns.

@@ -6,7 +6,7 @@ use super::Sender;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::flow_id::FlowId;
 use crate::protocol::host::{Host, Region, Time};
-use crate::protocol::limits::BULK;
+use crate::protocol::limits::{BULK, LONG_PATH};
 use crate::protocol::send::outbox::Standing;
 use crate::protocol::send::paths;
 use crate::protocol::send::scheduler::MIN_CHUNK;
@@ -106,6 +106,11 @@ impl<R: Region> Sender<R> {
         {
             (self.min_round_trip, self.min_round_trip_until) = (shortest, now + MIN_ROUND_TRIP_LASTS);
         }
+        // TCP keeps its shortest for minutes after a route has grown longer. A flow's own queue delays only TCP's
+        // smoothed round trip, and a busy receiver only the comm's.
+        let smoothed = host.flows.iter().map(|(_, tcp)| tcp.round_trip).min().unwrap_or_default();
+        self.min_round_trip =
+            self.min_round_trip.max(smoothed.min(self.loss.round_trip).saturating_sub(LONG_PATH));
     }
 
     fn update_wanted(&mut self, host: &Host, now: Time) {
