@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::loss::GRANULARITY;
 use super::outbox::Standing;
 use super::path_mtu::size_of;
 use crate::protocol::flow::{Flow, Flows};
@@ -37,6 +38,15 @@ pub(super) fn round_trip(flows: &Flows) -> Option<Duration> {
         .filter(|flow| flow.outbox.is_active())
         .filter_map(|flow| flow.outbox.estimate.round_trip)
         .min()
+}
+
+/// Whether a flow with this round trip is far behind one that works on its rail, with the same size of packet.
+pub(super) fn has_quicker_sibling(flows: &Flows, id: FlowId, round_trip: Duration, now: Time) -> bool {
+    let Some(&Flow { rail, packet_limit, .. }) = flows.get(id) else { return false };
+    on_rail(flows, rail)
+        .filter(|it| it.outbox.is_active() && it.is_answering(now) && it.packet_limit == packet_limit)
+        .filter_map(|it| it.outbox.estimate.round_trip)
+        .any(|theirs| round_trip > 2 * (theirs + GRANULARITY))
 }
 
 /// Whether a new flow's handshake met the queue that holds up the others. Delay is how RFC 8382 tells a

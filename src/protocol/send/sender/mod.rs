@@ -9,6 +9,7 @@ use super::budget::{FlowBudget, Report, Share};
 use super::compression::{Compression, Compressor};
 use super::loss::LossDetector;
 use super::path_mtu::{HANDSHAKE_BYTES, PathMtu, PeerHost, size_of};
+use super::paths;
 use super::queue::Queue;
 use super::scheduler::Scheduler;
 use super::spare::Spare;
@@ -303,6 +304,10 @@ impl<R: Region> Sender<R> {
     pub fn handle_opened(&mut self, flows: &mut Flows, id: FlowId, handshake: Option<Duration>, now: Time) {
         let is_stuck = |flow: &Flow| flow.silent && flow.outbox.backlog() > HANDSHAKE_BYTES;
         let others_are_stuck = flows.iter().any(is_stuck);
+        // Hashing puts a share of new flows on bad paths too, and another dial costs less than a resend.
+        let is_unwanted = self.share.paths_differ
+            && !self.spare.is_wanted()
+            && handshake.is_some_and(|took| paths::has_quicker_sibling(flows, id, took / 2, now));
         let Some(flow) = flows.get_mut(id) else { return };
         // A peer that was paused took longer than its path.
         let longest = self.loss.patience().max(self.loss.round_trip);
@@ -315,6 +320,8 @@ impl<R: Region> Sender<R> {
         } else if flow.is_ping && self.queue.may_be_parked() {
             // The receiver's answers may be caught in flows that a proxy swallows.
             flows.send(id, Frame::Probe { filler: 0 }, now);
+        } else if is_unwanted && !flow.is_ping {
+            self.discard(flows, id);
         }
         self.arrange(flows, rail);
     }
