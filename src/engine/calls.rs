@@ -34,6 +34,8 @@ impl Connection {
     /// Returns the time.
     pub fn post(self: &Arc<Self>, buffer: Buffer) -> Time {
         self.call(|scratch| {
+            // The post that moves a comm to the workers may leave its flow with the callers.
+            let was_on_workers = self.is_on_workers.load(Relaxed);
             let mut locker = Locker::new(self, None, true);
             let now = locker.with(|endpoint, now| {
                 endpoint.post(buffer, now);
@@ -41,8 +43,7 @@ impl Connection {
             });
             self.guarded(|| locker.run_copies(&mut scratch.codec));
             let now = now.unwrap_or_else(clock::now);
-            // The post that starts the workers has left its flow with the callers.
-            if !self.is_on_workers.load(Relaxed) || !self.engine.callers.queue.is_empty() {
+            if !(was_on_workers && self.is_on_workers.load(Relaxed)) {
                 // A caller whose sends are all done at once never polls, and would not hear the receiver.
                 self.engine.serve_callers(
                     scratch,

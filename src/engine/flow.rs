@@ -22,8 +22,6 @@ use crate::sys::transfer::{MAX_SLICES, Transfer, Verb, slice, slice_mut};
 use crate::sys::zerocopy::{self, ZeroCopySends};
 use crate::telemetry::log;
 
-/// A turn reads until it has had this much, and then lets the acknowledgement out and the other flows in.
-const READ_PER_TURN: usize = MAX_CHUNK;
 /// Smaller messages cost more to pin than to copy.
 const SMALLEST_ZERO_COPY: usize = (64 << 10) + 1;
 static PADDING: [u8; MAX_CHUNK] = [0; _];
@@ -144,7 +142,8 @@ impl Flow {
             comm.run_copies(&mut scratch.codec);
         }
         let mut read = 0;
-        while read < READ_PER_TURN && io.take_wake_up(&mut comm).can_read() {
+        // One large read ends the turn, so that the caller can pass a message on before the next is read.
+        while read < BULK && io.take_wake_up(&mut comm).can_read() {
             let count = self.read(io, &mut comm, scratch);
             comm.run_copies(&mut scratch.codec);
             // A parked flow that owes an answer stays ready until that is written.
