@@ -15,6 +15,8 @@ use std::os::fd::{FromRawFd, RawFd};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
+pub use crate::sys::socket::is_loss_based;
+
 /// How many descriptors the process may hold.
 pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)

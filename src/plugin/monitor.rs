@@ -167,7 +167,7 @@ impl Monitor {
         }
         let seconds = now.saturating_sub(std::mem::replace(&mut self.summed_at, now)).as_secs_f64();
         for (key, peer) in &peers {
-            let longest = peer.flows.iter().map(|flow| flow.round_trip_us).max().unwrap_or(0);
+            let longest = peer.round_trip_us().unwrap_or(0);
             self.past.entry(key.clone()).or_default().round_trip_sum_us += (longest as f64 * seconds) as u64;
         }
         if self.past.len() > peers.len() + DEPARTED_PEERS_KEPT {

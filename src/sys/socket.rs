@@ -65,11 +65,9 @@ impl Socket {
             && unsafe { self.option::<c_int>(libc::SOL_SOCKET, libc::SO_ZEROCOPY) } == Some(1)
     }
 
-    /// Replaces a congestion control that takes every loss for congestion. Returns whether the socket is
-    /// now rid of it, which the host may not allow.
+    /// Returns whether the socket is now rid of a loss-based congestion control, which the host may not allow.
     pub fn prefer_bbr(&self) -> bool {
-        let is_loss_based = |name: Vec<u8>| name.starts_with(b"cubic") || name.starts_with(b"reno");
-        !self.inner.tcp_congestion().is_ok_and(is_loss_based) || self.inner.set_tcp_congestion(b"bbr").is_ok()
+        !is_loss_based(&self.inner) || self.inner.set_tcp_congestion(b"bbr").is_ok()
     }
 
     /// Bytes that were written and that TCP has yet to send. A sandbox's kernel may not say.
@@ -162,6 +160,11 @@ impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.inner.as_fd()
     }
+}
+
+/// Whether its congestion control takes every loss for congestion.
+pub fn is_loss_based(socket: &socket2::Socket) -> bool {
+    socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"cubic") || name.starts_with(b"reno"))
 }
 
 pub fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {

@@ -143,6 +143,13 @@ pub struct Peer {
     pub flows: Vec<Flow>,
 }
 
+impl Peer {
+    /// The longest among its flows.
+    pub fn round_trip_us(&self) -> Option<u64> {
+        self.flows.iter().map(|flow| flow.round_trip_us).max()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Snapshot {
     pub process: Process,

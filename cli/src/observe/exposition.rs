@@ -95,7 +95,7 @@ const PEER: &[Metric<Peer>] = &[
         count(it.gauges.stalled_s)
     }),
     ("peer_round_trip_seconds", "The longest smoothed round trip among the flows.", |it| {
-        seconds(it.flows.iter().map(|flow| flow.round_trip_us).max()?)
+        seconds(it.round_trip_us()?)
     }),
     ("peer_slowest_flow_bytes_per_second", "The lowest measured rate of a sending flow.", |it| {
         count(measured_rates(it).min()?)

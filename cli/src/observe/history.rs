@@ -38,8 +38,7 @@ pub struct Pace {
 impl Row<'_> {
     /// A queue comes and goes within a collective, so this is the mean where there is one.
     pub fn round_trip_us(&self) -> Option<u64> {
-        let latest = self.peer.flows.iter().map(|flow| flow.round_trip_us).max();
-        self.pace.and_then(|pace| pace.round_trip_us).or(latest)
+        self.pace.and_then(|pace| pace.round_trip_us).or(self.peer.round_trip_us())
     }
 }
 

@@ -33,7 +33,7 @@ pub struct Layout {
 }
 
 fn cells(row: &Row) -> Cells {
-    let Row { publisher, peer: Peer { key, counters, gauges, flows }, pace } = row;
+    let Row { publisher, peer: Peer { key, counters, gauges, .. }, pace } = row;
     [
         publisher.host().into(),
         publisher.pid.to_string(),
@@ -45,7 +45,7 @@ fn cells(row: &Row) -> Cells {
         gauges.comms.to_string(),
         gauges.flows.to_string(),
         or_dash(pace.map(|pace| gigabits(pace.bytes_per_second))),
-        or_dash(flows.iter().map(|flow| flow.round_trip_us).max().map(milliseconds)),
+        or_dash(row.peer.round_trip_us().map(milliseconds)),
         or_dash(pace.map(|pace| percent(pace.network))),
         or_dash(pace.map(|pace| percent(pace.late))),
         size::rounded(counters.resent_bytes as usize).replace(' ', ""),

@@ -122,7 +122,7 @@ fn peer_to_json(Row { publisher, peer, pace }: &Row, has_flows: bool) -> Value {
         "bytes_per_second": pace.map(|it| it.bytes_per_second),
         "wire_bytes_per_second": pace.map(|it| it.wire_bytes_per_second),
         "network_share": pace.map(|it| it.network), "late_share": pace.map(|it| it.late),
-        "round_trip_us": peer.flows.iter().map(|flow| flow.round_trip_us).max(),
+        "round_trip_us": peer.round_trip_us(),
         "resent_bytes": counters.resent_bytes, "replacements": counters.replacements,
         "saved_bytes": counters.saved_bytes, "damaged_frames": counters.damaged_frames,
         "flow_list": has_flows.then(|| flows.collect::<Vec<_>>()),

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nccl_net_braid::host::is_loss_based;
 use nix::sys::socket::{getsockopt, sockopt};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockRef, Socket, Type};
@@ -196,7 +197,9 @@ impl Probe {
         // The receiver's clock starts at the first byte, so each flow sends one before any can fill a queue.
         ready.iter().for_each(|mut stream| _ = stream.write_all(&[0]));
         let (started, buffer) = (Instant::now(), vec![0; BUFFER_BYTES]);
+        let is_alone = ready.len() == 1;
         let outcomes = side_by_side(ready, |mut stream| -> io::Result<Stream> {
+            let counts_losses = is_alone && is_loss_based(&SockRef::from(&stream));
             stream.set_write_timeout(Some(TICK))?;
             let cpu = thread_cpu_time()?;
             let goes_on =
@@ -204,7 +207,8 @@ impl Probe {
             let (mut losses, mut retransmitted, mut recovered_at) = (0_u32, 0, warm_up);
             while started.elapsed() < 3 * warm_up && goes_on(stream.write(&buffer)) {
                 // TCP takes the losses of one round trip for one, and those of slow start say nothing of the path.
-                let before = std::mem::replace(&mut retransmitted, retransmissions(&stream));
+                let latest = if counts_losses { retransmissions(&stream) } else { 0 };
+                let before = std::mem::replace(&mut retransmitted, latest);
                 if retransmitted > before && started.elapsed() >= recovered_at {
                     (losses, recovered_at) = (losses + 1, started.elapsed() + warm_up / WARM_UP_ROUND_TRIPS);
                 }
@@ -215,7 +219,7 @@ impl Probe {
             let [bytes, receiving_ns] = answer.map(u64::from_le_bytes);
             let packets = bytes / u64::from(SockRef::from(&stream).tcp_mss()?.max(1));
             Ok(Stream {
-                loss: if is_loss_based(&stream) { f64::from(losses) / packets.max(1) as f64 } else { 0.0 },
+                loss: f64::from(losses) / packets.max(1) as f64,
                 mbit: bytes as f64 * 8e-6 / (2 * warm_up).as_secs_f64(),
                 busy: sending.max(Duration::from_nanos(receiving_ns)).div_duration_f64(3 * warm_up),
             })
@@ -235,12 +239,6 @@ nix::getsockopt_impl!(Info, libc::IPPROTO_TCP, libc::TCP_INFO, [u8; 104], sockop
 fn retransmissions(stream: &TcpStream) -> u32 {
     const AT: usize = std::mem::offset_of!(libc::tcp_info, tcpi_total_retrans);
     getsockopt(stream, Info).map_or(0, |info| bytemuck::pod_read_unaligned(&info[AT..][..size_of::<u32>()]))
-}
-
-fn is_loss_based(stream: &TcpStream) -> bool {
-    SockRef::from(stream)
-        .tcp_congestion()
-        .is_ok_and(|name| name.starts_with(b"cubic") || name.starts_with(b"reno"))
 }
 
 /// The room that timestamps take in each segment, if both hosts use them.
