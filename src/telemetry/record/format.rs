@@ -1,4 +1,4 @@
-//! A record, and its text form: a status, the events, and then two texts of counters.
+//! A record, and its text form: a status, the events, two texts of counters, and any events added since.
 //!
 //! As in those, readers skip the kinds of line and the keys that they do not know.
 
@@ -48,12 +48,16 @@ impl Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{FORMAT} {VERSION}\nstatus")?;
         self.status.write(f)?;
-        for Event { at_ms, level, text } in &self.events {
-            let name = LEVELS.iter().find(|known| known.0 == *level).map_or("", |known| known.1);
-            write!(f, "\nevent {at_ms} {name} {text}")?;
-        }
-        write!(f, "\n{COUNTERS}\n{}{}", self.earlier, self.latest)
+        write!(f, "\n{}{COUNTERS}\n{}{}", lines(&self.events), self.earlier, self.latest)
     }
+}
+
+pub(super) fn lines(events: &[Event]) -> String {
+    let line = |Event { at_ms, level, text }: &Event| {
+        let name = LEVELS.iter().find(|known| known.0 == *level).map_or("", |known| known.1);
+        format!("event {at_ms} {name} {text}\n")
+    };
+    events.iter().map(line).collect()
 }
 
 impl FromStr for Record {
@@ -77,7 +81,9 @@ impl FromStr for Record {
             }
         }
         let mut snapshot = || Snapshot::from_lines(&mut lines).map_err(|_| "it is cut short");
-        Ok(Self { status, events, earlier: snapshot()?, latest: snapshot()? })
+        let (earlier, latest) = (snapshot()?, snapshot()?);
+        events.extend(lines.filter(|line| stats::split(line).0 == "event").filter_map(event));
+        Ok(Self { status, events, earlier, latest })
     }
 }
 

@@ -154,7 +154,8 @@ fn start(folder: &Path) -> io::Result<Arc<Shared>> {
         ..State::default()
     };
     let shared = Arc::new(Shared { state: Mutex::new(state), ..Shared::default() });
-    let mut writer = Writer { shared: shared.clone(), file: RecordFile::new(path), has_complained: false };
+    let mut writer =
+        Writer { shared: shared.clone(), file: RecordFile::new(path), written_ms: 0, has_complained: false };
     let (mut has_fresh_loss, mut pace) = (false, Pace::default());
     let thread = sys::thread::spawn("braid-record".into(), move || {
         match has_fresh_loss {
@@ -190,12 +191,17 @@ impl Pace {
 struct Writer {
     shared: Arc<Shared>,
     file: RecordFile,
+    written_ms: u64,
     has_complained: bool,
 }
 
 impl Writer {
     /// Returns whether the record has a loss that this process has yet to be seen to outlive.
     fn write(&mut self) -> bool {
+        // The launcher may end this process within a millisecond of another's death.
+        let mut news = journal::events();
+        news.retain(|event| event.level == Level::Loss && event.at_ms >= self.written_ms);
+        self.file.append(&news);
         let State { status, snapshots: [earlier, _, latest], asked, .. } = {
             let (mut state, now) = (lock(&self.shared.state), journal::unix_ms());
             let period = now.saturating_sub(state.status.started_ms) / AGE_PER_PERIOD;
@@ -203,6 +209,7 @@ impl Writer {
             state.status.due_ms = now + period.clamp(SHORTEST_PERIOD_MS, LONGEST_PERIOD_MS);
             state.clone()
         };
+        self.written_ms = status.written_ms;
         let [earlier, latest] = abridge(&earlier, &latest);
         let events = journal::events();
         let mut losses = events.iter().filter(|event| event.level == Level::Loss);
