@@ -7,6 +7,7 @@
 mod common;
 
 use std::collections::BTreeMap;
+use std::io::{Read, Write};
 use std::sync::Mutex;
 use std::thread::sleep;
 use std::time::Duration;
@@ -37,7 +38,8 @@ enum Fault {
     /// A rank computes for ever.
     Stuck,
     Frozen,
-    /// A rank is killed while all compute, and the launcher kills the others this many milliseconds later.
+    /// A rank is killed while all compute. The launcher kills the others of its host at once, and those of other
+    /// hosts this many milliseconds after its word has reached them.
     Killed(u64),
     /// The launcher kills all the ranks.
     Cancelled,
@@ -106,10 +108,14 @@ fn trial(
     if let Fault::Killed(_) | Fault::Cancelled = fault {
         sleep(Duration::from_millis(2500));
         if let Fault::Killed(delay_ms) = fault {
+            let mut launcher = cluster.connect_from(host);
             signal(job.ranks[culprit].pid(), Signal::SIGKILL);
             // A launcher hears of it only when its last thread has ended.
             let victim = Id::Pid(Pid::from_raw(job.ranks[culprit].pid()));
             waitid(victim, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
+            job.ranks[host * local..][..local].iter().for_each(|rank| signal(rank.pid(), Signal::SIGKILL));
+            launcher.iter_mut().for_each(|(near, _)| near.write_all(&[0]).unwrap());
+            launcher.iter_mut().for_each(|(_, far)| far.read_exact(&mut [0]).unwrap());
             sleep(Duration::from_millis(delay_ms));
         }
         job.ranks.iter().for_each(|rank| signal(rank.pid(), Signal::SIGKILL));

@@ -14,6 +14,7 @@ use super::records::{SLACK_MS, Saved, last_write_ms};
 const EVEN_MS: u64 = 10;
 
 /// The end of a process, whose time is known.
+#[derive(Clone)]
 pub struct Departure<'a> {
     pub who: &'a Saved,
     pub at_ms: u64,
@@ -24,16 +25,24 @@ pub struct Departure<'a> {
 }
 
 impl Departure<'_> {
-    /// Whether the job went on without it. When a whole job is killed, a process or two may still note a loss.
-    fn was_outlived(&self, run: &[Saved]) -> bool {
-        let it = &self.who.publisher;
-        let peers =
-            it.snapshot.peers.iter().filter(|peer| peer.gauges.comms > 0).map(|peer| &peer.key.address);
-        let neighbours = run.iter().filter(|other| other.publisher.host_key() == it.host_key()).count() - 1;
+    /// Whether the job went on without it. When a whole job is killed, a process or two may still note a loss, so
+    /// most must have of those that could: for the process, or for its host, whose ranks a launcher ends at once.
+    fn was_outlived(&self, run: &[Saved], all: &[Departure]) -> bool {
+        let is_local = |it: &&Saved| it.publisher.host_key() == self.who.publisher.host_key();
+        let host = Vec::from_iter(run.iter().filter(is_local));
+        let host_witnesses =
+            all.iter().filter(|it| is_local(&it.who)).flat_map(|it| it.witnesses.iter().copied());
+        let remote = BTreeSet::from_iter(host_witnesses.filter(|it| !is_local(it)).map(std::ptr::from_ref));
         self.who.status.ended
             || self.outlived_by_ms >= OUTLIVED_AFTER_MS
-            || 2 * self.witnesses.len() > BTreeSet::from_iter(peers).len() + neighbours
+            || 2 * self.witnesses.len() > count_peers(&[self.who]) + host.len() - 1
+            || 2 * remote.len() > count_peers(&host)
     }
+}
+
+fn count_peers(processes: &[&Saved]) -> usize {
+    let peers = processes.iter().flat_map(|it| &it.publisher.snapshot.peers);
+    BTreeSet::from_iter(peers.filter(|peer| peer.gauges.comms > 0).map(|peer| &peer.key.address)).len()
 }
 
 pub enum First<'a> {
@@ -108,8 +117,8 @@ pub fn departures(run: &[Saved]) -> Vec<Departure<'_>> {
 pub fn first(run: &[Saved]) -> First<'_> {
     let fatal = run.iter().filter_map(|it| Some((it, complaint(it)?))).min_by_key(|(_, event)| event.at_ms);
     let fatal_ms = fatal.map_or(u64::MAX, |(_, event)| event.at_ms);
-    let mut departed = departures(run);
-    let departed_ms = departed.first().map_or(u64::MAX, |it| it.at_ms);
+    let all = departures(run);
+    let departed_ms = all.first().map_or(u64::MAX, |it| it.at_ms);
 
     let horizon_ms = last_write_ms(run).min(fatal_ms).min(departed_ms);
     let mut silent: Vec<_> = run.iter().filter(|it| it.is_overdue(horizon_ms)).collect();
@@ -118,13 +127,14 @@ pub fn first(run: &[Saved]) -> First<'_> {
         return First::Silent(silent);
     }
 
+    let mut departed = all.clone();
     departed.retain(|it| it.at_ms <= departed_ms.saturating_add(EVEN_MS));
     departed.retain(|it| complaint(it.who).is_none_or(|own| own.at_ms > it.at_ms));
     let outlived: BTreeSet<_> =
         departed.iter().flat_map(|it| &it.witnesses).map(|it| std::ptr::from_ref(*it)).collect();
     departed.retain(|it| !outlived.contains(&std::ptr::from_ref(it.who)));
     if !departed.is_empty() && departed_ms <= fatal_ms.saturating_add(EVEN_MS) {
-        return if departed.iter().any(|it| it.was_outlived(run)) {
+        return if departed.iter().any(|it| it.was_outlived(run, &all)) {
             First::Departed(departed)
         } else {
             First::Nothing
@@ -212,6 +222,19 @@ mod tests {
         );
         assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + OUTLIVED_AFTER_MS)])), "2");
         assert_eq!(hosts(&after(&[(1, 2, 10_500, 10_500 + OUTLIVED_AFTER_MS - 1)])), "");
+    }
+
+    #[test]
+    fn a_host_went_first_if_its_peers_saw_it_go_though_its_own_ranks_noted_nothing() {
+        let with_more_ranks = |mut run: Vec<Saved>| {
+            let mut neighbour = run[2].clone();
+            neighbour.publisher.listeners.clear();
+            neighbour.publisher.snapshot.peers.clear();
+            run.extend([neighbour.clone(), neighbour]);
+            hosts(&run)
+        };
+        assert_eq!(with_more_ranks(after(&[(1, 2, 10_500, 10_500), (3, 2, 10_501, 10_501)])), "2");
+        assert_eq!(with_more_ranks(after(&[(1, 2, 10_500, 10_500)])), "");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Four named hosts on a bridge, and jobs of `ring.c` on them, with any number of ranks a host.
 
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
@@ -78,6 +79,17 @@ impl Cluster {
     /// The same with next to no queue, as a policer has.
     pub fn police_receiving(&self, host: usize, mbit: u32) {
         limit(&self.switch, &format!("port{host}"), mbit, POLICER_KIB);
+    }
+
+    /// A launcher's connections from one host to each other: the near end, and the far one.
+    pub fn connect_from(&self, host: usize) -> Vec<(TcpStream, TcpStream)> {
+        let address = format!("10.77.0.{}:0", host + 1);
+        let listener = self.hosts[host].enter(|| Ok(TcpListener::bind(address)?)).unwrap();
+        let connect = |other: usize| {
+            let far = self.hosts[other].enter(|| Ok(TcpStream::connect(listener.local_addr()?)?)).unwrap();
+            (listener.accept().unwrap().0, far)
+        };
+        (0..HOSTS).filter(|&other| other != host).map(connect).collect()
     }
 
     /// The folder that all jobs share.
