@@ -50,6 +50,9 @@ impl Connection {
                     self.sends() && now >= self.engine.polled_at.get() + LONGEST_WITHOUT_EPOLL,
                     now,
                 );
+            } else {
+                // A worker may have moved it back since this post moved it away.
+                self.engine.callers.wake();
             }
             now
         })

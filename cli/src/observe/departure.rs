@@ -36,7 +36,7 @@ impl Departure<'_> {
         self.who.status.ended
             || self.outlived_by_ms >= OUTLIVED_AFTER_MS
             || 2 * self.witnesses.len() > count_peers(&[self.who]) + host.len() - 1
-            || 2 * remote.len() > count_peers(&host)
+            || (remote.len() > 1 && 2 * remote.len() > count_peers(&host))
     }
 }
 
@@ -234,7 +234,9 @@ mod tests {
             hosts(&run)
         };
         assert_eq!(with_more_ranks(after(&[(1, 2, 10_500, 10_500), (3, 2, 10_501, 10_501)])), "2");
-        assert_eq!(with_more_ranks(after(&[(1, 2, 10_500, 10_500)])), "");
+        let mut one_witness = after(&[(1, 2, 10_500, 10_500)]);
+        one_witness[2].publisher.snapshot.peers.truncate(1);
+        assert_eq!(with_more_ranks(one_witness), "");
     }
 
     #[test]

@@ -53,7 +53,6 @@ impl RecordFile {
         if outcome.is_err() {
             _ = fs::remove_file(&draft);
         }
-        // Some file systems have no locks. A stopped process then looks like one that is gone.
         self.lock = self.lock.take().or_else(|| take_lock(&self.path).ok());
         // Others may have put another file in its place.
         let locked = self.lock.as_ref().and_then(|file| Some(file.metadata().ok()?.ino()));
@@ -83,7 +82,8 @@ fn take_lock(path: &Path) -> io::Result<File> {
         .append(true)
         .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
         .open(path)?;
-    fcntl(&file, FcntlArg::F_SETLK(&whole_file(libc::F_RDLCK)))?;
+    // Some file systems have no locks. A stopped process then looks like one that is gone.
+    _ = fcntl(&file, FcntlArg::F_SETLK(&whole_file(libc::F_RDLCK)));
     Ok(file)
 }
 

@@ -34,6 +34,8 @@ const LONE_REVIEW: Duration = Duration::from_millis(10);
 const REPORT_EVERY: Duration = Duration::from_micros(200);
 /// Flows that each fall short by the same losses add up, so a lossy long path gets this many.
 const LOSSY_PATH_FLOWS: usize = 16;
+/// More slow handshakes in a row than this point to a queue that all paths share, or to a busy peer.
+const UNLUCKY_HANDSHAKES: usize = 4;
 
 #[derive(Debug)]
 pub(in crate::protocol) struct Sender<R> {
@@ -44,6 +46,8 @@ pub(in crate::protocol) struct Sender<R> {
     pub data_lost_at: Option<Time>,
     /// Silent flows whose chunks were resent and have still not arrived, at the last review.
     stuck_flows: usize,
+    /// How many of the latest flows, in a row, opened far more slowly than a working one answers.
+    slow_handshakes: usize,
     scheduler: Scheduler,
     loss: LossDetector,
     spare: Spare,
@@ -90,6 +94,7 @@ impl<R: Region> Sender<R> {
             compressor: Compressor::new(compression),
             data_lost_at: None,
             stuck_flows: 0,
+            slow_handshakes: 0,
             scheduler: Scheduler::default(),
             loss: LossDetector::new(budget.clone()),
             spare: Spare::default(),
@@ -304,10 +309,12 @@ impl<R: Region> Sender<R> {
     pub fn handle_opened(&mut self, flows: &mut Flows, id: FlowId, handshake: Option<Duration>, now: Time) {
         let is_stuck = |flow: &Flow| flow.silent && flow.outbox.backlog() > HANDSHAKE_BYTES;
         let others_are_stuck = flows.iter().any(is_stuck);
+        let is_slow = handshake.is_some_and(|took| paths::has_quicker_sibling(flows, id, took / 2, now));
+        self.slow_handshakes = if is_slow { self.slow_handshakes + 1 } else { 0 };
         // Hashing puts a share of new flows on bad paths too, and another dial costs less than a resend.
         let is_unwanted = self.share.paths_differ
             && !self.spare.is_wanted()
-            && handshake.is_some_and(|took| paths::has_quicker_sibling(flows, id, took / 2, now));
+            && (1..=UNLUCKY_HANDSHAKES).contains(&self.slow_handshakes);
         let Some(flow) = flows.get_mut(id) else { return };
         // A peer that was paused took longer than its path.
         let longest = self.loss.patience().max(self.loss.round_trip);
