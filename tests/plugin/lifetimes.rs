@@ -49,12 +49,14 @@ fn one_listen_takes_comm_after_comm_and_several_at_once() {
 #[test]
 fn comms_can_be_closed_with_every_request_in_flight_and_made_again() {
     in_every_abi(|job, ()| {
-        let buffers = [(); 2].map(|()| Buffer::new(MIB));
+        // Receives that shared a slot would overwrite each other, and fail their checks.
+        let buffers = [(); 2].map(|()| Buffer::new(32 * MIB));
         for _ in 0..4 {
             let comms = <[Comm; 2]>::from(job.nccl().connect_to_self());
             let regions = [0, 1].map(|side| comms[side].register(&buffers[side]));
-            for side in [0, 1].repeat(32) {
-                comms[side].try_post(buffers[side].pointer(), MIB, regions[side], 0).unwrap().unwrap();
+            for (slot, side) in (0..32).flat_map(|slot| [(slot, 0), (slot, 1)]) {
+                let data = buffers[side].pointer().wrapping_byte_add(slot * MIB);
+                comms[side].try_post(data, MIB, regions[side], 0).unwrap().unwrap();
             }
             (0..2).for_each(|side| comms[side].deregister(regions[side]));
             comms.into_iter().for_each(Comm::close);
