@@ -173,7 +173,11 @@ impl Host {
             Some(Flow { local: port(2)?, remote: port(3)? })
         };
         let rows = self.run("ss -Htn state established")?;
-        rows.lines().map(|row| flow(row).with_context(|| format!("ss printed {row:?}"))).collect()
+        // A socket that is reset during the listing has lost its port.
+        rows.lines()
+            .filter(|line| !line.contains(":*"))
+            .map(|row| flow(row).with_context(|| format!("ss printed {row:?}")))
+            .collect()
     }
 
     pub fn reset(&self, flows: &[Flow]) -> Result<()> {
