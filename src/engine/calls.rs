@@ -34,8 +34,6 @@ impl Connection {
     /// Returns the time.
     pub fn post(self: &Arc<Self>, buffer: Buffer) -> Time {
         self.call(|scratch| {
-            // The post that moves a comm to the workers may leave its flow with the callers.
-            let was_on_workers = self.is_on_workers.load(Relaxed);
             let mut locker = Locker::new(self, None, true);
             let now = locker.with(|endpoint, now| {
                 endpoint.post(buffer, now);
@@ -43,26 +41,23 @@ impl Connection {
             });
             self.guarded(|| locker.run_copies(&mut scratch.codec));
             let now = now.unwrap_or_else(clock::now);
-            if !(was_on_workers && self.is_on_workers.load(Relaxed)) {
+            if !self.is_on_workers.load(Relaxed) || !self.engine.callers.queue.is_empty() {
                 // A caller whose sends are all done at once never polls, and would not hear the receiver.
                 self.engine.serve_callers(
                     scratch,
                     self.sends() && now >= self.engine.polled_at.get() + LONGEST_WITHOUT_EPOLL,
                     now,
                 );
-            } else {
-                // A worker may have moved it back since this post moved it away.
-                self.engine.callers.wake();
             }
             now
         })
     }
 
-    /// Advances the comms that have no workers, for a caller that waits for this one.
+    /// Advances what no worker does, for a caller that waits for this comm.
     pub fn poll(self: &Arc<Self>) {
         let is_exiting = self.engine.is_exiting.load(Relaxed);
         if self.is_on_workers.load(Relaxed) && !is_exiting {
-            return;
+            return self.help_workers();
         }
         self.call(|scratch| {
             let now = clock::now();
@@ -77,6 +72,18 @@ impl Connection {
             }
             self.engine.serve_callers(scratch, needs_poll, now);
         });
+    }
+
+    /// As in a fork-join pool, a thread that waits takes a flow that every worker is too busy for. It spins on
+    /// a core anyway, which is a quarter of a small rank's. To find that there is none costs two loads.
+    fn help_workers(self: &Arc<Self>) {
+        let queue = &self.executor(0).queue;
+        if !queue.has_sleepers()
+            && let Some(flow) = queue.pop()
+        {
+            self.call(|scratch| flow.run(scratch));
+            self.engine.callers.wake();
+        }
     }
 
     fn call<T>(self: &Arc<Self>, run: impl FnOnce(&mut Scratch) -> T) -> T {

@@ -18,6 +18,9 @@ pub(super) const MIN_CHUNK: u32 = 64 << 10;
 /// Work that takes a flow less than this is not worth a stripe or an acknowledgement of its own: no timer
 /// could tell that it is late.
 const STRIPE_TIME: Duration = GRANULARITY;
+/// This much is worth a stripe however fast the flow is, since a second thread then saves more than its system
+/// calls and its wake-up cost.
+const THREAD_STRIPE: u32 = 256 << 10;
 /// A rate that was measured in bursts is low, and a window must leave it room to grow, as BBR's does.
 const WINDOW_GAIN: u32 = 3;
 /// While the best flow is busy, another takes the chunk if it needs at most this many times as long.
@@ -106,8 +109,8 @@ impl Scheduler {
     fn chunk_size(&self, flow: &Flow, stripe: u32) -> u32 {
         let (rate, smallest) =
             (flow.outbox.typical_rate, if self.is_lone { 2 * MIN_CHUNK } else { MIN_CHUNK });
-        let stripe = stripe.max(bytes_in(STRIPE_TIME, rate.max(self.flow_rate))).max(MIN_CHUNK / 2);
-        bytes_in(CHUNK_TIME, rate).max(smallest).min(stripe).min(MAX_CHUNK as u32)
+        let worthwhile = bytes_in(STRIPE_TIME, rate.max(self.flow_rate)).clamp(MIN_CHUNK / 2, THREAD_STRIPE);
+        bytes_in(CHUNK_TIME, rate).max(smallest).min(stripe.max(worthwhile)).min(MAX_CHUNK as u32)
     }
 
     /// A flow has one large chunk at a time that is not written, so a slow thread holds up no more than that.

@@ -7,6 +7,7 @@ use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
 
 use super::frame::FIELD_BYTES;
 use super::{checksum, get, put};
+use crate::protocol::limits::MAX_CHUNK;
 
 /// In clear. It keeps payloads aligned in the stream, which some processors copy twice as fast.
 pub const HEADER_BYTES: usize = 32;
@@ -15,7 +16,7 @@ pub const KEY_BYTES: usize = 32;
 
 const CHECKSUM_BYTES: usize = 4;
 /// A key then has sealed at most 16 GiB, a twentieth of what TLS 1.3 allows AES-GCM.
-const FRAMES_PER_KEY: u64 = 1 << 16;
+const FRAMES_PER_KEY: u64 = (16 << 30) / MAX_CHUNK as u64;
 
 /// A payload's checksum, or its authentication tag.
 pub type Check = [u8; MAX_TAG_LEN];
