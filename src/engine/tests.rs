@@ -1,8 +1,11 @@
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Engine;
+use super::buffer::Buffer;
+use super::connection::Connection;
 use super::driver::Kind;
 use super::link::Ends;
 use crate::config::Settings;
@@ -12,11 +15,11 @@ use crate::host::route::{Binding, Netdev, Rail, Reach, Route};
 use crate::protocol::wire::handle::Handle;
 use crate::protocol::wire::handshake::Secret;
 use crate::protocol::wire::record::Protection;
-use crate::protocol::{Endpoint, Role};
+use crate::protocol::{Endpoint, MAX_CHUNK, Role};
 use crate::sys::clock;
 
-#[test]
-fn a_panic_fails_the_connection_and_resets_its_flows() {
+/// A sender with one flow, whose dial the peer has yet to accept.
+fn dialled() -> (Arc<Engine>, Arc<Connection>, TcpListener) {
     let peer = TcpListener::bind("127.0.0.1:0").unwrap();
     let remote = peer.local_addr().unwrap();
     let interface =
@@ -37,6 +40,33 @@ fn a_panic_fails_the_connection_and_resets_its_flows() {
     });
     engine.timers.fire(clock::now() + Duration::from_secs(1));
     engine.run_callers_flows(true);
+    (engine, connection, peer)
+}
+
+#[test]
+fn a_caller_that_waits_takes_a_flow_only_when_no_worker_is_free() {
+    let mut message = vec![0; MAX_CHUNK];
+    let (engine, connection, _peer) = dialled();
+    // Its one worker is gone, and so never free.
+    engine.pools[0].start(|| 1, Kind::Epoll);
+    engine.pools[0].stop();
+    // SAFETY: the message outlives the engine, which has no thread.
+    connection.post(unsafe { Buffer::new(message.as_mut_ptr(), message.len()) });
+    let queue = &engine.pools[0].executor().unwrap().queue;
+    let waiting_after_a_poll = || {
+        connection.poll();
+        queue.len()
+    };
+
+    let _ = queue.begin_sleep();
+    assert_eq!(waiting_after_a_poll(), 1);
+    queue.end_sleep();
+    assert_eq!(waiting_after_a_poll(), 0);
+}
+
+#[test]
+fn a_panic_fails_the_connection_and_resets_its_flows() {
+    let (engine, connection, peer) = dialled();
     let (mut flow, _) = peer.accept().unwrap();
     flow.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
 

@@ -134,3 +134,21 @@ impl Scheduler {
         flow.outbox.estimate.rate().map_or(typical, |rate| rate.min(typical.max(self.flow_rate)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::flow::Stage;
+
+    #[test]
+    fn a_fast_flow_takes_its_whole_stripe_and_a_slow_one_what_it_soon_carries() {
+        let mut flows = Flows::default();
+        let id = flows.add(0, Stage::Open, Time::ZERO);
+        let flow = flows.get_mut(id).unwrap();
+        let mut sizes_at = |rate| {
+            flow.outbox.typical_rate = rate;
+            [64, 512, 4096].map(|stripe| Scheduler::default().chunk_size(flow, stripe << 10) >> 10)
+        };
+        assert_eq!([sizes_at(2e9), sizes_at(1e6)], [[256, 512, 1024], [64, 64, 64]]);
+    }
+}
