@@ -4,7 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
-use braid_testkit::network::Host;
+use braid_testkit::network::{Emulator, Host};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -54,7 +54,7 @@ impl Cluster {
         for (index, host) in this.hosts.iter().enumerate() {
             this.switch.cable(&format!("port{index}"), host, "eth0", 9000).unwrap();
             this.switch.ip(&format!("link set port{index} master joint up")).unwrap();
-            host.bring_up("eth0", [format!("10.77.0.{}/24", index + 1)]).unwrap();
+            host.bring_up("eth0", [format!("{}/24", Emulator::address(index))]).unwrap();
             this.limit_sending(index, LINK_MBIT);
             this.limit_receiving(index, LINK_MBIT);
         }
@@ -83,7 +83,7 @@ impl Cluster {
 
     /// A launcher's connections from one host to each other: the near end, and the far one.
     pub fn connect_from(&self, host: usize) -> Vec<(TcpStream, TcpStream)> {
-        let address = format!("10.77.0.{}:0", host + 1);
+        let address = (Emulator::address(host), 0);
         let listener = self.hosts[host].enter(|| Ok(TcpListener::bind(address)?)).unwrap();
         let connect = |other: usize| {
             let far = self.hosts[other].enter(|| Ok(TcpStream::connect(listener.local_addr()?)?)).unwrap();
