@@ -63,6 +63,11 @@ impl Findings {
     }
 }
 
+/// The longest that a bare frame's answer should take on a path with this round trip.
+pub(super) fn probe_timeout(round_trip: Duration) -> Duration {
+    2 * (GRANULARITY + round_trip)
+}
+
 impl LossDetector {
     pub fn new(budget: Arc<FlowBudget>) -> Self {
         Self {
@@ -98,7 +103,7 @@ impl LossDetector {
 
     /// The first wait before a probe asks for news.
     pub fn probe_timeout(&self) -> Duration {
-        2 * (GRANULARITY + self.round_trip)
+        probe_timeout(self.round_trip)
     }
 
     /// The longer a comm has stood still, the less often it is looked at.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::loss::GRANULARITY;
+use super::loss::probe_timeout;
 use super::outbox::Standing;
 use super::path_mtu::size_of;
 use crate::protocol::flow::{Flow, Flows};
@@ -46,7 +46,7 @@ pub(super) fn has_quicker_sibling(flows: &Flows, id: FlowId, round_trip: Duratio
     on_rail(flows, rail)
         .filter(|it| it.outbox.is_active() && it.is_answering(now) && it.packet_limit == packet_limit)
         .filter_map(|it| it.outbox.estimate.round_trip)
-        .any(|theirs| round_trip > 2 * (theirs + GRANULARITY))
+        .any(|theirs| round_trip > probe_timeout(theirs))
 }
 
 /// Whether a new flow's handshake met the queue that holds up the others. Delay is how RFC 8382 tells a

@@ -8,7 +8,7 @@ mod timers;
 mod writing;
 
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -108,7 +108,8 @@ impl<R: Region> Sender<R> {
         }
         // TCP keeps its shortest for minutes after a route has grown longer. A flow's own queue delays only TCP's
         // smoothed round trip, and a busy receiver only the comm's.
-        let smoothed = host.flows.iter().map(|(_, tcp)| tcp.round_trip).min().unwrap_or_default();
+        let measured = host.flows.iter().filter(|(_, tcp)| tcp.min_round_trip.is_some());
+        let smoothed = measured.map(|(_, tcp)| tcp.round_trip).min().unwrap_or_default();
         self.min_round_trip =
             self.min_round_trip.max(smoothed.min(self.loss.round_trip).saturating_sub(LONG_PATH));
     }

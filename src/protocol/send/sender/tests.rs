@@ -1,0 +1,43 @@
+use super::*;
+use crate::protocol::flow::Stage;
+use crate::protocol::host::{Host, TcpInfo};
+use crate::protocol::session::tests::Zeros;
+
+const NOW: Time = Time::from_secs(1);
+
+fn sender() -> (Sender<Zeros>, Flows) {
+    (Sender::new(1, 16, Compression::Off, Arc::default(), Arc::default()), Flows::default())
+}
+
+fn open(sender: &mut Sender<Zeros>, flows: &mut Flows, handshake_ms: u64) -> FlowId {
+    let id = flows.add(0, Stage::Open, NOW);
+    sender.handle_opened(flows, id, Some(Duration::from_millis(handshake_ms)), NOW);
+    id
+}
+
+#[test]
+fn where_paths_differ_a_few_slow_handshakes_in_a_row_are_closed() {
+    let kept = |paths_differ| {
+        let (mut sender, mut flows) = sender();
+        sender.share.paths_differ = paths_differ;
+        [2, 40, 2, 40, 40, 40, 40, 40].map(|handshake_ms| {
+            let id = open(&mut sender, &mut flows, handshake_ms);
+            flows.get(id).is_some()
+        })
+    };
+    assert_eq!(kept(true), [true, false, true, false, false, false, false, true]);
+    assert_eq!(kept(false), [true; _]);
+}
+
+#[test]
+fn a_longer_route_is_learnt_while_another_flow_is_dialled() {
+    let (mut sender, mut flows) = sender();
+    sender.loss.round_trip = Duration::from_millis(100);
+    let working = open(&mut sender, &mut flows, 200);
+    let dialling = flows.add(0, Stage::Dialing { patient_until: None }, NOW);
+    let stale = Some(Duration::from_micros(200));
+    let tcp = TcpInfo { min_round_trip: stale, round_trip: sender.loss.round_trip, ..TcpInfo::default() };
+    let host = Host { flows: vec![(working, tcp), (dialling, TcpInfo::default())], ..Host::default() };
+    sender.review(&mut flows, &host, &mut Tally::default(), NOW);
+    assert_eq!(sender.min_round_trip, Duration::from_millis(90));
+}
