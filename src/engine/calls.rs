@@ -76,12 +76,13 @@ impl Connection {
 
     /// As in a fork-join pool, a thread that waits takes a flow that every worker is too busy for. It spins on
     /// a core anyway, which is a quarter of a small rank's. To find that there is none costs two loads.
-    fn help_workers(self: &Arc<Self>) {
+    fn help_workers(&self) {
         let queue = &self.executor(0).queue;
         if !queue.has_sleepers()
             && let Some(flow) = queue.pop()
         {
-            self.call(|scratch| flow.run(scratch));
+            // Not as a `call`, which would tell the supervisor that the callers' flows are attended.
+            self.engine.with_scratch(|scratch| flow.run(scratch));
             self.engine.callers.wake();
         }
     }

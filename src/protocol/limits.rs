@@ -10,6 +10,7 @@ pub const MAX_MESSAGE: usize = i32::MAX as usize;
 pub const MAX_FLOWS: usize = 64;
 /// A chunk is checked and then copied, or the reverse, and this much stays in the cache between the two.
 pub const MAX_CHUNK: usize = 1 << 20;
+const _: () = assert!(MAX_CHUNK <= braid_codec::MAX_INPUT);
 /// Chunks start at multiples of a page, and so of the 128-byte lines that NCCL's LL128 must get whole.
 pub const CHUNK_ALIGNMENT: u32 = 4096;
 /// Copying this many bytes costs more than a system call. Fewer measure latency, not rate.

@@ -16,7 +16,8 @@ pub const KEY_BYTES: usize = 32;
 
 const CHECKSUM_BYTES: usize = 4;
 /// A key then has sealed at most 16 GiB, a twentieth of what TLS 1.3 allows AES-GCM.
-const FRAMES_PER_KEY: u64 = (16 << 30) / MAX_CHUNK as u64;
+const FRAMES_PER_KEY: u64 = 1 << 14;
+const _: () = assert!(FRAMES_PER_KEY * MAX_CHUNK as u64 <= 16 << 30);
 
 /// A payload's checksum, or its authentication tag.
 pub type Check = [u8; MAX_TAG_LEN];
