@@ -87,6 +87,8 @@ pub(super) struct Share {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Report {
     pub delivered: u64,
+    /// The part of that which came from flows that no longer take chunks.
+    pub leftover: u64,
     /// The time that its writes took, for each thread.
     pub writing: Duration,
     /// Its flows that are at work, and the bytes that they hold.
@@ -107,6 +109,8 @@ struct Epoch {
     bytes: f64,
     seconds: f64,
     flow_seconds: f64,
+    /// Bytes that the many flows still held when there came to be few. They could double the rate of those.
+    leftover: f64,
 }
 
 /// The last epochs with few flows, or with many.
@@ -236,16 +240,16 @@ impl History {
         self.epochs.iter().map(field).sum()
     }
 
-    fn bytes_per(&self, time: fn(&Epoch) -> f64) -> f64 {
-        self.sum(|it| it.bytes) / self.sum(time).max(f64::MIN_POSITIVE)
+    fn ratio(&self, bytes: fn(&Epoch) -> f64, time: fn(&Epoch) -> f64) -> f64 {
+        self.sum(bytes) / self.sum(time).max(f64::MIN_POSITIVE)
     }
 
     fn rate(&self) -> f64 {
-        self.bytes_per(|it| it.seconds)
+        self.ratio(|it| it.bytes, |it| it.seconds)
     }
 
     fn flow_rate(&self) -> f64 {
-        self.bytes_per(|it| it.flow_seconds)
+        self.ratio(|it| it.bytes - it.leftover, |it| it.flow_seconds)
     }
 }
 
@@ -271,6 +275,7 @@ impl Interface {
             return;
         }
         self.epoch.bytes += report.delivered as f64;
+        self.epoch.leftover += if self.has_many() { 0.0 } else { report.leftover as f64 };
         self.epoch.seconds += seconds;
         self.epoch.flow_seconds += seconds * self.working_flows as f64;
         let shortest = (EPOCH_ROUND_TRIPS * report.round_trip).max(EPOCH_TIME);
@@ -333,13 +338,16 @@ impl Interface {
 mod tests {
     use super::*;
 
-    /// A comm's flows at the end, where it carries `rate(flows)` bytes a second in steps of an epoch.
-    fn flows_after(steps: u32, rate: impl Fn(f64) -> f64) -> usize {
+    /// A comm's flows at the end, where it carries `rate(flows)` bytes a second in steps of an epoch. One flow's
+    /// steps also bring `leftover` bytes.
+    fn flows_after(steps: u32, leftover: u64, rate: impl Fn(f64) -> f64) -> usize {
         let (budget, mut share) = (FlowBudget::default(), Share::default());
         for step in 0..steps {
             let working = share.flows.max(1);
+            let leftover = if working == 1 { leftover } else { 0 };
             let report = Report {
-                delivered: (rate(working as f64) * EPOCH_TIME.as_secs_f64()) as u64,
+                delivered: (rate(working as f64) * EPOCH_TIME.as_secs_f64()) as u64 + leftover,
+                leftover,
                 writing: Duration::ZERO,
                 working,
                 backlog: 1,
@@ -355,12 +363,17 @@ mod tests {
 
     #[test]
     fn capped_flows_grow_to_twice_as_many_as_fill_the_link() {
-        assert_eq!(flows_after(200, |flows| 1e9 * flows.min(24.0)), 48);
+        assert_eq!(flows_after(200, 0, |flows| 1e9 * flows.min(24.0)), 48);
+    }
+
+    #[test]
+    fn what_idled_flows_deliver_during_a_probe_does_not_make_flows_dwindle() {
+        assert_eq!(flows_after(200, 3 << 20, |flows| 1e9 * flows.min(24.0)), 48);
     }
 
     #[test]
     fn congestion_during_a_probe_does_not_make_flows_multiply() {
-        let flows = flows_after(200, |flows| if flows > 1.0 { 10e9 } else { 0.1e9 });
+        let flows = flows_after(200, 0, |flows| if flows > 1.0 { 10e9 } else { 0.1e9 });
         assert_eq!(flows, (HEADROOM * HEADROOM * FIRST_FLOWS) as usize);
     }
 }

@@ -56,8 +56,9 @@ pub(in crate::protocol) struct Sender<R> {
     spare: Spare,
     budget: Arc<FlowBudget>,
     share: Share,
-    /// Bytes delivered and time spent writing since the last report, and when the next is due.
+    /// What the next [`Report`] will say of bytes and of writing, and when it is due.
     unreported: u64,
+    leftover: u64,
     writing: Duration,
     report_at: Time,
     rails: usize,
@@ -104,6 +105,7 @@ impl<R: Region> Sender<R> {
             budget,
             share: Share::default(),
             unreported: 0,
+            leftover: 0,
             writing: Duration::ZERO,
             report_at: Time::ZERO,
             rails,
@@ -188,6 +190,7 @@ impl<R: Region> Sender<R> {
             let backlog = if working > 0 { flows.iter().map(|flow| flow.outbox.backlog()).sum() } else { 0 };
             let report = Report {
                 delivered,
+                leftover: std::mem::take(&mut self.leftover),
                 writing: std::mem::take(&mut self.writing) / self.threads as u32,
                 backlog,
                 working,
@@ -275,6 +278,7 @@ impl<R: Region> Sender<R> {
         let delivery =
             flow.outbox.handle_ack(ack.frames, &mut self.queue, now).map_err(Failure::Violation)?;
         self.fan_in = ack.fan_in.into();
+        let (acked, is_active) = (delivery.map_or(0, |delivery| delivery.bytes), flow.outbox.is_active());
         let needs_review = self.in_doubt || was_on_probation || flow.outbox.is_benched();
         if let Some(delivery) = delivery {
             if delivery.bytes >= BULK as u64 {
@@ -290,7 +294,8 @@ impl<R: Region> Sender<R> {
         self.handle_counts(ack.received, ack.posted, tally, now)?;
         let covered: u64 = flows.iter_mut().map(|flow| flow.outbox.forget_received(&mut self.queue)).sum();
         if self.share.working > 0 {
-            self.unreported += covered + delivery.map_or(0, |delivery| delivery.bytes);
+            self.unreported += covered + acked;
+            self.leftover += if is_active { 0 } else { acked };
         }
         Ok(needs_review)
     }
