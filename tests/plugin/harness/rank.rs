@@ -14,6 +14,7 @@ use braid_testkit::process::Process;
 use nccl_net_braid::telemetry::stats::{FILE_NAME, Snapshot};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -174,8 +175,14 @@ impl Rank {
         self.start(argument, step).wait()
     }
 
+    /// A stop is waited for: until one thread has taken the signal, the others still answer peers.
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+        let pid = Pid::from_raw(self.child.id() as i32);
+        kill(pid, signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            waitid(Id::Pid(pid), WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)
+                .unwrap();
+        }
     }
 
     /// Makes it call `exit`, with whatever it has open.
