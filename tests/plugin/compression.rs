@@ -4,8 +4,6 @@ use crate::faults::{Fault, capped, flows_once_there_are};
 use crate::harness::*;
 
 const COMPRESS: &str = "NCCL_BRAID_COMPRESS";
-/// `auto` holds back while the threads have no time, and other tests may take it in any one transfer.
-const TRIES: usize = 5;
 
 fn saved_share(pair: Pair) -> f64 {
     pair.finish();
@@ -27,14 +25,12 @@ fn auto_compresses_on_a_slow_link_unless_either_rank_or_encryption_forbids_it() 
         let rank = |side: usize| {
             Rank::on(network.hosts()[side], &[(COMPRESS, modes[side]), ("NCCL_BRAID_ENCRYPT", encrypt)])
         };
-        let share = || {
-            let pair = Pair { sender: rank(0), receiver: rank(1) }.idle(Traffic::Large);
-            pair.transfer(20);
-            saved_share(pair)
-        };
+        let pair = Pair { sender: rank(0), receiver: rank(1) }.idle(Traffic::Large);
+        pair.transfer(20);
+        let share = saved_share(pair);
         assert!(
-            if compresses { (0..TRIES).any(|_| share() > 0.05) } else { share() == 0.0 },
-            "with {modes:?}, encryption {encrypt}"
+            if compresses { share > 0.05 } else { share == 0.0 },
+            "{share} with {modes:?}, encryption {encrypt}"
         );
     }
 }

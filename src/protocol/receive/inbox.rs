@@ -12,8 +12,8 @@ pub(in crate::protocol) struct Inbox {
     pub was_reset: bool,
     /// Its next message has no receive yet, and waits in the socket.
     pub parked: bool,
-    /// The last read left the socket empty, and no other flow was waiting.
-    pub is_idle: bool,
+    /// Since the last acknowledgement, a read has left the socket empty while no other flow was waiting.
+    pub was_idle: bool,
     pub ack_due: bool,
     pub bye_due: Option<Frame>,
     /// Frames that its writer has taken and not yet written.

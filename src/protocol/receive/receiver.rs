@@ -347,7 +347,7 @@ impl<R: Region> Receiver<R> {
         let inbox = &mut flow.inbox;
         // One that cannot be written yet must not be followed by more.
         let frame = if inbox.unwritten == 0 && std::mem::take(&mut inbox.ack_due) {
-            let has_spare_time = self.decompresses && inbox.is_idle;
+            let has_spare_time = std::mem::take(&mut inbox.was_idle) && self.decompresses;
             let fan_in = self.budget.fan_in().min(MAX_FAN_IN.into()) as u8;
             Frame::Ack(Ack {
                 frames: inbox.frames,

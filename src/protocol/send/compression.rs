@@ -11,16 +11,13 @@ use crate::protocol::wire::frame::Chunk;
 const SMALLEST_CHUNK: u32 = 2048;
 /// A measure of the codec's cost falls at once and rises by this factor, since a thread may have lost its core.
 const COST_RISE: f64 = 1.1;
-/// Threads that write for this share of their time read for about as much, and have little left. Compressing
-/// counts as writing, so near this limit only a share of the chunks is compressed.
-const MOST_WRITING: f64 = 0.4;
-/// The least gain behind bytes that TCP has yet to send, where encoding delays nothing...
-const LEAST_GAIN_IN_QUEUE: f64 = 1.0;
-/// ...and elsewhere, where a chunk waits for its encoding and for as long again to be decoded.
-const LEAST_GAIN: f64 = 2.0;
-/// A receiver has time if it had nothing else to do at this share of its acknowledgements.
+/// Threads that write for this share of their time read for the rest. Compressing counts as writing, so near this
+/// limit only a share of the chunks is compressed.
+const MOST_WRITING: f64 = 0.5;
+/// A receiver has time if it ran out of work before this share of its acknowledgements.
 const LEAST_IDLE_ACKS: f64 = 0.1;
-/// A comm whose data does not pay tries one chunk in this many, in case that has changed.
+/// A comm whose data does not pay backs off to one chunk in this many, in case that has changed. It does so by
+/// doubling, since its first measure of the cost may be of a thread that lost its core.
 const SAMPLE_EVERY: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,13 +34,13 @@ pub(in crate::protocol) struct Compressor {
     /// Bytes saved, and seconds spent, for each byte that was tried.
     saving: Ratio,
     cost: Option<f64>,
-    /// Chunks since the last that was tried.
-    skipped: u32,
+    /// Chunks in a row for which it did not seem to pay.
+    unprofitable: u32,
 }
 
 impl Compressor {
     pub fn new(mode: Compression) -> Self {
-        Self { mode, idle_acks: Ratio::default(), saving: Ratio::default(), cost: None, skipped: 0 }
+        Self { mode, idle_acks: Ratio::default(), saving: Ratio::default(), cost: None, unprofitable: 0 }
     }
 
     /// The chunk's flow `is_backed_up` if its kernel holds bytes that it has not sent.
@@ -65,16 +62,13 @@ impl Compressor {
     fn may_pay(&mut self, is_backed_up: bool, share: &Share, threads: usize) -> bool {
         let receiver_has_time = self.idle_acks.get() > Some(LEAST_IDLE_ACKS);
         let Some(link_rate) = share.queueing_rate.filter(|_| receiver_has_time) else { return false };
-        if !is_backed_up && share.writing >= MOST_WRITING {
-            return false;
-        }
-        // The time saved on the wire, over the time that the threads take for it.
-        let gain =
-            self.saving.get().zip(self.cost).map(|(saving, cost)| saving / link_rate * threads as f64 / cost);
-        let least_gain = if is_backed_up { LEAST_GAIN_IN_QUEUE } else { LEAST_GAIN };
-        let tries = gain.is_none_or(|gain| gain > least_gain) || self.skipped + 1 >= SAMPLE_EVERY;
-        self.skipped = if tries { 0 } else { self.skipped + 1 };
-        tries
+        // Behind bytes that TCP has yet to send, this thread is spare whatever the others do.
+        let spare_threads =
+            (threads as f64 * (1.0 - share.writing / MOST_WRITING)).max(u8::from(is_backed_up).into());
+        let pays = |(saving, cost): (f64, f64)| saving / link_rate > cost / spare_threads;
+        let pays = self.saving.get().zip(self.cost).is_none_or(pays);
+        self.unprofitable = if pays { 0 } else { self.unprofitable.wrapping_add(1) };
+        self.unprofitable.is_power_of_two() || self.unprofitable.is_multiple_of(SAMPLE_EVERY)
     }
 
     pub fn handle_tried(&mut self, len: u32, wire_len: u32, took: Duration) {
@@ -94,25 +88,45 @@ mod tests {
 
     const CHUNK: Chunk = Chunk { message: 0, offset: 0, len: 100_000, total: 100_000 };
 
-    /// How many of 128 chunks are tried, where one halves in 50 µs. On 1 GB/s that is a gain of 1.
-    fn tried(link_rate: f64, is_backed_up: bool, writing: f64, receiver_has_time: bool) -> usize {
+    /// How many of 128 chunks are tried, where one halves in 50 µs. One thread breaks even on 1 GB/s.
+    fn tried(
+        link_rate: f64,
+        is_backed_up: bool,
+        threads: usize,
+        writing: f64,
+        receiver_has_time: bool,
+    ) -> usize {
         let (mut compressor, mut share) = (Compressor::new(Compression::Auto), Share::default());
         (share.queueing_rate, share.writing) = (Some(link_rate), writing);
         compressor.handle_ack(receiver_has_time);
         compressor.handle_tried(CHUNK.len, CHUNK.len / 2, Duration::from_micros(50));
-        (0..128).filter(|_| compressor.should_try(&CHUNK, is_backed_up, &share, 1)).count()
+        (0..128).filter(|_| compressor.should_try(&CHUNK, is_backed_up, &share, threads)).count()
     }
 
+    /// The 1st, the 2nd, the 4th and so on.
+    const SAMPLES: usize = 8;
+
     #[test]
-    fn a_chunk_must_save_its_encoding_behind_a_queue_and_its_decoding_too_elsewhere() {
-        let on = |is_backed_up| [0.45e9, 0.9e9, 1.1e9].map(|rate| tried(rate, is_backed_up, 0.0, true));
-        assert_eq!([on(true), on(false)], [[128, 128, 2], [128, 2, 2]]);
+    fn a_chunk_must_save_more_time_than_it_takes_the_threads_that_are_spare() {
+        assert_eq!([0.9e9, 1.1e9].map(|rate| tried(rate, false, 1, 0.0, true)), [128, SAMPLES]);
+        assert_eq!([0.2, 0.3].map(|writing| tried(5e9, true, 10, writing, true)), [128, SAMPLES]);
     }
 
     /// Busy threads lower the measured rate, which must not pass for a slow link.
     #[test]
     fn busy_threads_compress_only_behind_a_queue_and_never_for_a_busy_receiver() {
-        assert_eq!([true, false].map(|is_backed_up| tried(1e6, is_backed_up, 0.9, true)), [128, 0]);
-        assert_eq!(tried(1e6, true, 0.0, false), 0);
+        assert_eq!([true, false].map(|is_backed_up| tried(1e6, is_backed_up, 1, 0.9, true)), [128, SAMPLES]);
+        assert_eq!(tried(1e6, true, 1, 0.0, false), 0);
+    }
+
+    #[test]
+    fn one_chunk_whose_thread_lost_its_core_does_not_hold_back_the_next() {
+        let (mut compressor, mut share) = (Compressor::new(Compression::Auto), Share::default());
+        share.queueing_rate = Some(1e8);
+        compressor.handle_ack(true);
+        for took_us in [10_000].into_iter().chain([50; 10]) {
+            assert!(compressor.should_try(&CHUNK, false, &share, 1));
+            compressor.handle_tried(CHUNK.len, CHUNK.len / 2, Duration::from_micros(took_us));
+        }
     }
 }

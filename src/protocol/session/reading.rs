@@ -139,7 +139,7 @@ impl<R: Region> Endpoint<R> {
     /// Ends a read that brought `count` bytes.
     pub(in crate::protocol) fn handle_read(&mut self, id: FlowId, count: usize, is_idle: bool, now: Time) {
         if let Some(flow) = self.flows.get_mut(id) {
-            flow.inbox.is_idle = is_idle;
+            flow.inbox.was_idle |= is_idle;
             if count > 0 {
                 flow.heard = now;
                 flow.silent = false;
