@@ -75,10 +75,12 @@ impl Connection {
     }
 
     /// As in a fork-join pool, a thread that waits takes a flow that every worker is too busy for. It spins on
-    /// a core anyway, which is a quarter of a small rank's. To find that there is none costs two loads.
+    /// a core anyway, which is a quarter of a small rank's. It posts nothing meanwhile, so each worker must have
+    /// a flow waiting. To find that they have not takes no lock.
     fn help_workers(&self) {
         let queue = &self.executor(0).queue;
-        if !queue.has_sleepers()
+        if queue.len() >= self.engine.workers(&self.link.routes[0]).size()
+            && !queue.has_sleepers()
             && let Some(flow) = queue.pop()
         {
             // Not as a `call`, which would tell the supervisor that the callers' flows are attended.
