@@ -7,9 +7,8 @@ use nccl_net_braid::protocol::{FlowId, MAX_CHUNK, POOL_BYTES, Pool, Role, Time};
 
 use crate::hollow::{Hollow, HollowEnd};
 use crate::scenario::ms;
-use crate::workload::MIB;
 
-const SIZE: usize = MIB;
+const SIZE: usize = 4 * MAX_CHUNK;
 const LONGEST_PARKING: Time = ms(100);
 
 fn receiver(pool: &Arc<Pool>) -> HollowEnd {

@@ -21,7 +21,7 @@ fn random_fault(random: &mut Random, protection: Protection) -> Fault {
 
 /// Faults that must all be survived. They are finite in number, so progress is owed.
 pub fn random_scenario(seed: u64, random: &mut Random) -> Scenario {
-    let largest = random.pick(&[64, 8 << 10, BULK + 1, MAX_CHUNK + 1, 2 * MIB]);
+    let largest = random.pick(&[64, 8 << 10, BULK + 1, MIB / 4 + 1, MAX_CHUNK + 1, 2 * MIB]);
     let (count, laziness) =
         (1 + random.scaled(if largest == 64 { 400 } else { 40 }), random.pick(&[0.0, 0.02, 0.3]));
     let message = |_| {
