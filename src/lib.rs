@@ -9,6 +9,7 @@ pub mod host;
 pub mod protocol;
 pub mod telemetry;
 
+mod checksum;
 mod connect;
 mod error;
 mod plugin;

@@ -8,7 +8,8 @@ use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
 
 use super::handle::{HANDLE_BYTES, Handle, Token};
 use super::record::{KEY_BYTES, Protection, Records};
-use super::{MAGIC, VERSION, checksum, get, put};
+use super::{MAGIC, VERSION, get, put};
+use crate::checksum::checksum;
 
 /// Both are multiples of a header, which keeps the payloads after them aligned.
 pub const HELLO_BYTES: usize = 224;

@@ -18,9 +18,3 @@ fn put(bytes: &mut [u8], at: usize, field: &[u8]) {
 fn get<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     std::array::from_fn(|index| bytes[at + index])
 }
-
-/// The low half of XXH3, as RocksDB takes it. It is over twice as fast as CRC32C on processors without
-/// wide carry-less multiplication.
-fn checksum(bytes: &[u8]) -> [u8; 4] {
-    (twox_hash::XxHash3_64::oneshot(bytes) as u32).to_le_bytes()
-}

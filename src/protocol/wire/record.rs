@@ -6,7 +6,8 @@
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
 
 use super::frame::FIELD_BYTES;
-use super::{checksum, get, put};
+use super::{get, put};
+use crate::checksum::checksum;
 use crate::protocol::limits::MAX_CHUNK;
 
 /// In clear. It keeps payloads aligned in the stream, which some processors copy twice as fast.
