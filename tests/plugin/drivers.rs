@@ -58,7 +58,7 @@ fn what_an_aborted_sender_writes_to_its_buffer_is_never_received() {
             raise(Signal::SIGSTOP).unwrap();
             request.wait().inspect(|_| place.assert_holds(2, SIZE))
         });
-        sleep_ms(300);
+        pair.receiver.wait_until_stopped();
         pair.sender.run(forks, |job, forks| {
             let (comm, mut message) = (job.comms.remove(0), Buffer::holding(2, SIZE));
             // As CUDA does with the memory that it pins.

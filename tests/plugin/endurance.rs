@@ -50,8 +50,9 @@ impl Usage {
         println!("{before:?} -> {after:?}");
         wait_until("descriptors to be closed", || Self::of(rank).descriptors <= before.descriptors + spare());
         wait_until("memory to be freed", || Self::of(rank).heap_kib <= before.heap_kib + HEAP_SLACK_KIB);
+        wait_until("threads to end", || rank.threads() <= before.threads);
         // The allocator keeps some of what was freed.
-        assert!(after.threads <= before.threads && after.resident_kib <= before.resident_kib + 8 * KIB);
+        wait_until("memory to be given back", || rank.resident_kib() <= before.resident_kib + 8 * KIB);
     }
 }
 

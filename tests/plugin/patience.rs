@@ -117,7 +117,9 @@ fn a_long_outage_is_no_error_with_no_work_pending_or_no_timeout() {
     let idle = Pair::on(&network, SHORT).idle(Traffic::Small);
     idle.transfer(10);
     // The last acknowledgement is work too.
-    sleep_ms(500);
+    wait_until("the acknowledgement", || {
+        idle.sender.counters().peers.iter().any(|peer| peer.counters.messages == 10)
+    });
     let endless = Pair::on(&network, &[("NCCL_BRAID_TIMEOUT", "0")]).streaming(Traffic::Mixed);
     network.cut();
     sleep_past_the_timeout();

@@ -215,6 +215,7 @@ fn a_firewall_that_resets_everything_for_a_while_is_outlasted() {
                 pair.resume();
                 network.hosts().iter().for_each(|host| host.reject("with tcp reset"));
                 sleep_ms(millis);
+                wait_until("the warning", || pair.sender.log().contains("WARN "));
                 network.heal();
                 pair.advance();
                 let warning = pair.sender.only_warning();

@@ -175,14 +175,21 @@ impl Rank {
         self.start(argument, step).wait()
     }
 
-    /// A stop is waited for: until one thread has taken the signal, the others still answer peers.
     pub fn signal(&self, signal: Signal) {
-        let pid = Pid::from_raw(self.child.id() as i32);
-        kill(pid, signal).unwrap();
+        kill(self.pid(), signal).unwrap();
         if signal == Signal::SIGSTOP {
-            waitid(Id::Pid(pid), WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)
-                .unwrap();
+            self.wait_until_stopped();
         }
+    }
+
+    /// Until one of its threads has taken the signal, the others still answer peers.
+    pub fn wait_until_stopped(&self) {
+        waitid(Id::Pid(self.pid()), WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)
+            .unwrap();
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
     }
 
     /// Makes it call `exit`, with whatever it has open.
