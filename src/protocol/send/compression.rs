@@ -73,7 +73,8 @@ impl Compressor {
 
     pub fn handle_tried(&mut self, len: u32, wire_len: u32, took: Duration) {
         self.saving.sample((len - wire_len).into(), len.into());
-        let cost = took.as_secs_f64() / f64::from(len);
+        // A coarse clock may show no time, and zero would never rise.
+        let cost = took.max(Duration::from_nanos(1)).as_secs_f64() / f64::from(len);
         self.cost = Some(self.cost.map_or(cost, |known| cost.min(COST_RISE * known)));
     }
 

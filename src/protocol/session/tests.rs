@@ -14,7 +14,7 @@ const MIB: usize = 1 << 20;
 
 /// A buffer of this size.
 #[derive(Clone, Debug)]
-pub struct Zeros(usize);
+pub struct Zeros(pub usize);
 
 impl Region for Zeros {
     fn size(&self) -> usize {

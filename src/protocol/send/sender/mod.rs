@@ -278,7 +278,7 @@ impl<R: Region> Sender<R> {
         let delivery =
             flow.outbox.handle_ack(ack.frames, &mut self.queue, now).map_err(Failure::Violation)?;
         self.fan_in = ack.fan_in.into();
-        let (acked, is_active) = (delivery.map_or(0, |delivery| delivery.bytes), flow.outbox.is_active());
+        let acked = delivery.map_or(0, |delivery| delivery.bytes);
         let needs_review = self.in_doubt || was_on_probation || flow.outbox.is_benched();
         if let Some(delivery) = delivery {
             if delivery.bytes >= BULK as u64 {
@@ -292,10 +292,12 @@ impl<R: Region> Sender<R> {
             }
         }
         self.handle_counts(ack.received, ack.posted, tally, now)?;
-        let covered: u64 = flows.iter_mut().map(|flow| flow.outbox.forget_received(&mut self.queue)).sum();
-        if self.share.working > 0 {
-            self.unreported += covered + acked;
-            self.leftover += if is_active { 0 } else { acked };
+        for flow in flows.iter_mut() {
+            let bytes = flow.outbox.forget_received(&mut self.queue) + if flow.id == id { acked } else { 0 };
+            if self.share.working > 0 {
+                self.unreported += bytes;
+                self.leftover += if flow.outbox.is_active() { 0 } else { bytes };
+            }
         }
         Ok(needs_review)
     }

@@ -41,3 +41,22 @@ fn a_longer_route_is_learnt_while_another_flow_is_dialled() {
     sender.review(&mut flows, &host, &mut Tally::default(), NOW);
     assert_eq!(sender.min_round_trip, Duration::from_millis(90));
 }
+
+#[test]
+fn an_idled_flow_s_chunk_is_left_over_though_another_flow_s_acknowledgement_covers_it() {
+    let ((mut sender, mut flows), mut tally) = (sender(), Tally::default());
+    let (active, idled) = (open(&mut sender, &mut flows, 2), open(&mut sender, &mut flows, 2));
+    sender.post(Zeros(3 * BULK), NOW);
+    sender.queue.admit();
+    for (id, len) in [(idled, BULK), (active, 2 * BULK)] {
+        let (chunk, _) = sender.queue.take(sender.queue.peek().unwrap(), len as u32);
+        flows.send(id, Frame::Data { chunk, wire_len: chunk.len, wants_ack: false }, NOW);
+        let flow = flows.get_mut(id).unwrap();
+        flow.outbox.take();
+        sender.handle_written(flow, len);
+    }
+    sender.share.working = 1;
+    let ack = Ack { frames: 1, received: 1, posted: 1, has_spare_time: false, fan_in: 1 };
+    sender.handle_ack(&mut flows, active, ack, &mut tally, NOW).unwrap();
+    assert_eq!([sender.leftover, sender.unreported], [BULK as u64, 3 * BULK as u64]);
+}
