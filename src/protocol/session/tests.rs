@@ -1,4 +1,4 @@
-//! What may happen while a thread is making a copy. The simulator makes each at once.
+//! Orders of events that the simulator does not make: it finishes each copy at once, and has no busy threads.
 
 use std::ops::Range;
 
@@ -36,15 +36,13 @@ impl Region for Zeros {
     fn write(&self, _: usize, _: &[u8]) {}
 }
 
-#[test]
-fn a_receiver_dials_a_peer_that_has_left_only_for_a_message_that_has_not_arrived() {
-    let (now, pool) = (Duration::from_secs(1), Arc::<Pool>::default());
+fn receiver() -> (Endpoint<Zeros>, FlowId) {
     let setup = Setup {
         role: Role::Receiver,
         rails: 1,
         max_flows: 1,
         timeout: None,
-        compression: Compression::Off,
+        compression: Compression::Auto,
         is_on_this_host: false,
         seed: 0,
         budget: Arc::default(),
@@ -52,6 +50,26 @@ fn a_receiver_dials_a_peer_that_has_left_only_for_a_message_that_has_not_arrived
     };
     let mut endpoint = Endpoint::new(setup, Time::ZERO);
     let flow = endpoint.handle_accepted(0, Time::ZERO).unwrap();
+    (endpoint, flow)
+}
+
+#[test]
+fn a_receiver_has_time_if_any_read_since_its_last_acknowledgement_left_it_idle() {
+    let (mut endpoint, flow) = receiver();
+    let has_time = [[true, false], [false, false]].map(|reads| {
+        endpoint.handle_frame(flow, Frame::Probe { filler: 0 }, None, true, Time::ZERO);
+        reads.into_iter().for_each(|is_idle| endpoint.handle_read(flow, 1, is_idle, Time::ZERO));
+        let Some((Frame::Ack(ack), _)) = endpoint.poll_frame(flow) else { panic!() };
+        endpoint.handle_written(flow, 0);
+        ack.has_spare_time
+    });
+    assert_eq!(has_time, [true, false]);
+}
+
+#[test]
+fn a_receiver_dials_a_peer_that_has_left_only_for_a_message_that_has_not_arrived() {
+    let (now, pool) = (Duration::from_secs(1), Arc::<Pool>::default());
+    let (mut endpoint, flow) = receiver();
     let chunk = Chunk { message: 0, offset: 0, len: 8, total: 8 };
     endpoint.landing(flow, &chunk, false, true, now);
     let frame = Frame::Data { chunk, wire_len: 8, wants_ack: false };
