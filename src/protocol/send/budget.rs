@@ -28,6 +28,9 @@ const FIRST_FLOWS: f64 = 16.0;
 /// ...and then at least half as many, and this many for each that is needed. The rest find out whether more
 /// would pay, and fill the paths that hashing left empty.
 const HEADROOM: f64 = 2.0;
+/// Few flows are this many for each thread that is writing, up to one for each that could. A chunk also travels, is
+/// read and waits for threads, and each takes about as long. More flows would only wake more threads.
+const FLOWS_PER_WRITER: f64 = 4.0;
 /// A rate is measured over at least this many bytes, which is several times a shaper's burst...
 const EPOCH_BYTES: f64 = (1 << 20) as f64;
 /// ...this many round trips, and this long.
@@ -50,6 +53,11 @@ const LONGEST_SPELL: usize = 1 << 14;
 const PEAK_KEPT: f64 = 0.99;
 /// Few flows are enough if many carry less than this much more.
 const LEAST_GAIN: f64 = 1.1;
+/// A gain is clear once it exceeds that by this many standard deviations of an epoch, over the probe's epochs, since
+/// a training step's phases differ threefold.
+const CLEAR_LEAD: f64 = 3.0;
+/// Even in a steady job, TCP takes some round trips to use what idled flows have left.
+const LEAST_SCATTER: f64 = 1.25;
 /// Bytes are queueing when they take this much longer than the path, which is more than two threads add.
 const QUEUEING: Duration = Duration::from_micros(200);
 
@@ -66,6 +74,8 @@ pub struct FlowBudget {
 pub(super) struct Share {
     /// 0 until the comm has first delivered something large.
     pub flows: usize,
+    /// Its part of the process's threads.
+    pub threads: usize,
     /// What the interface is carrying, as a share of what it can; `None` until that is known.
     pub utilization: Option<f64>,
     /// The interface's peak rate, if its flows hold more than their paths do, so that bytes are queueing.
@@ -89,7 +99,7 @@ pub(super) struct Report {
     pub delivered: u64,
     /// The part of that which came from flows that no longer take chunks.
     pub leftover: u64,
-    /// The time that its writes took, for each thread.
+    /// The time that its writes took.
     pub writing: Duration,
     /// Its flows that are at work, and the bytes that they hold.
     pub working: usize,
@@ -97,8 +107,10 @@ pub(super) struct Report {
     /// Of a frame, and TCP's shortest.
     pub round_trip: Duration,
     pub min_round_trip: Duration,
-    /// The flows that keep the process's threads busy.
-    pub thread_flows: usize,
+    /// The threads that may run its flows.
+    pub threads: usize,
+    /// What the interface needs whatever a probe finds.
+    pub least_flows: usize,
     /// The busy comms that arrive at the receiver's interface.
     pub fan_in: usize,
 }
@@ -109,6 +121,7 @@ struct Epoch {
     bytes: f64,
     seconds: f64,
     flow_seconds: f64,
+    writing_seconds: f64,
     /// Bytes that the many flows still held when there came to be few. They could double the rate of those.
     leftover: f64,
 }
@@ -139,8 +152,8 @@ struct Interface {
     proven_flow_rate: f64,
     /// The bytes that were delivered lately. They decay so that a full link keeps [`EPOCH_BYTES`].
     recent_bytes: f64,
-    /// The share of time that each thread has spent writing, over about [`EPOCH_TIME`] or an epoch's bytes.
-    writing: f64,
+    /// How many threads have been writing, on average over about [`EPOCH_TIME`] or an epoch's bytes.
+    writers: f64,
     needs_few: bool,
     /// The last resend was useful, and the last probe found many flows clearly better.
     paths_differ: bool,
@@ -174,7 +187,7 @@ impl FlowBudget {
         let in_flight = interface.link_rate * (report.min_round_trip + QUEUEING).as_secs_f64();
         share.queueing_rate =
             Some(interface.link_rate).filter(|&rate| rate > 0.0 && interface.backlog as f64 > in_flight);
-        share.writing = interface.writing;
+        share.writing = interface.writers / report.threads as f64;
         share.paths_differ = interface.paths_differ || interface.many_help;
     }
 
@@ -248,6 +261,17 @@ impl History {
         self.ratio(|it| it.bytes, |it| it.seconds)
     }
 
+    /// The geometric standard deviation of the epochs' rates, about their mean.
+    fn scatter(&self) -> f64 {
+        let (rate, epochs) = (self.rate(), &self.epochs[..self.count.min(EPOCHS)]);
+        let squares: f64 = epochs.iter().map(|it| (it.bytes / it.seconds / rate).ln().powi(2)).sum();
+        (squares / epochs.len() as f64).sqrt().exp().max(LEAST_SCATTER)
+    }
+
+    fn writers(&self) -> f64 {
+        self.ratio(|it| it.writing_seconds, |it| it.seconds)
+    }
+
     fn flow_rate(&self) -> f64 {
         self.ratio(|it| it.bytes - it.leftover, |it| it.flow_seconds)
     }
@@ -269,7 +293,7 @@ impl Interface {
         self.recent_bytes *= (-seconds * self.link_rate / EPOCH_BYTES).exp();
         self.recent_bytes += report.delivered as f64;
         let memory = (EPOCH_BYTES / self.link_rate.max(EPOCH_BYTES)).max(EPOCH_TIME.as_secs_f64());
-        self.writing = self.writing * (-seconds / memory).exp() + report.writing.as_secs_f64() / memory;
+        self.writers = self.writers * (-seconds / memory).exp() + report.writing.as_secs_f64() / memory;
         if self.stale_bytes > 0 {
             self.stale_bytes = self.stale_bytes.saturating_sub(report.delivered);
             return;
@@ -277,6 +301,7 @@ impl Interface {
         self.epoch.bytes += report.delivered as f64;
         self.epoch.leftover += if self.has_many() { 0.0 } else { report.leftover as f64 };
         self.epoch.seconds += seconds;
+        self.epoch.writing_seconds += report.writing.as_secs_f64();
         self.epoch.flow_seconds += seconds * self.working_flows as f64;
         let shortest = (EPOCH_ROUND_TRIPS * report.round_trip).max(EPOCH_TIME);
         if self.epoch.bytes >= EPOCH_BYTES
@@ -297,7 +322,7 @@ impl Interface {
         self.proven_flow_rate = if had_many { self.proven_flow_rate } else { 0.0 }.max(self.many.flow_rate());
         self.age += 1;
         // Noise falls as a probe goes on, and one that is clearly losing ends early.
-        let is_clear = many >= few * (LEAST_GAIN + 1.0 / self.age as f64);
+        let is_clear = many >= few * LEAST_GAIN * self.many.scatter().powf(CLEAR_LEAD / self.age as f64);
         if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
             let needs_few = many < LEAST_GAIN * few;
             self.many_help = is_clear;
@@ -328,8 +353,12 @@ impl Interface {
             0 => FIRST_FLOWS,
             _ => (HEADROOM * self.many.rate() / flow_rate).max(FIRST_FLOWS / 2.0),
         };
-        let flows = (report.thread_flows as f64).max(if self.has_many() { many } else { 0.0 });
-        share.flows = (flows / share.busy_comms).round().max(1.0) as usize;
+        // What was written on many flows still counts, or a cap on each of the few would make them ever fewer.
+        let writers = self.few.writers().max(self.many.writers());
+        let few = (FLOWS_PER_WRITER * writers).min(report.threads as f64).max(report.least_flows as f64);
+        let flows = if self.has_many() { many.max(few) } else { few };
+        let part = |whole: f64| (whole / share.busy_comms).round().max(1.0) as usize;
+        (share.flows, share.threads) = (part(flows), part(report.threads as f64));
         share.flow_rate = self.flow_rate;
     }
 }
@@ -338,42 +367,97 @@ impl Interface {
 mod tests {
     use super::*;
 
-    /// A comm's flows at the end, where it carries `rate(flows)` bytes a second in steps of an epoch. One flow's
-    /// steps also bring `leftover` bytes.
-    fn flows_after(steps: u32, leftover: u64, rate: impl Fn(f64) -> f64) -> usize {
-        let (budget, mut share) = (FlowBudget::default(), Share::default());
-        for step in 0..steps {
-            let working = share.flows.max(1);
-            let leftover = if working == 1 { leftover } else { 0 };
-            let report = Report {
-                delivered: (rate(working as f64) * EPOCH_TIME.as_secs_f64()) as u64 + leftover,
-                leftover,
-                writing: Duration::ZERO,
-                working,
-                backlog: 1,
-                round_trip: Duration::ZERO,
-                min_round_trip: Duration::ZERO,
-                thread_flows: 1,
-                fan_in: 1,
+    /// What a thread writes in a second.
+    const WRITE_RATE: f64 = 2e9;
+
+    /// A comm alone on its interface, which reports once an epoch.
+    #[derive(Default)]
+    struct Comm {
+        budget: FlowBudget,
+        share: Share,
+        now: Time,
+        workers: usize,
+        /// What each report also brings while it has one flow.
+        leftover: u64,
+    }
+
+    impl Comm {
+        /// Its flows after each epoch, where it carries `rate(flows)` bytes a second.
+        fn run(&mut self, epochs: usize, mut rate: impl FnMut(f64) -> f64) -> Vec<usize> {
+            let epoch = |_| {
+                let working = self.share.flows.max(1);
+                let (rate, leftover) = (rate(working as f64), if working == 1 { self.leftover } else { 0 });
+                let report = Report {
+                    delivered: (rate * EPOCH_TIME.as_secs_f64()) as u64 + leftover,
+                    leftover,
+                    writing: EPOCH_TIME.mul_f64(rate / WRITE_RATE),
+                    working,
+                    backlog: 1,
+                    round_trip: Duration::ZERO,
+                    min_round_trip: Duration::ZERO,
+                    threads: self.workers.max(1),
+                    least_flows: 1,
+                    fan_in: 1,
+                };
+                self.budget.update(&mut self.share, report, self.now);
+                self.now += EPOCH_TIME;
+                self.share.flows
             };
-            budget.update(&mut share, report, step * EPOCH_TIME);
+            (0..epochs).map(epoch).collect()
         }
-        share.flows
+
+        fn settle(&mut self, rate: impl FnMut(f64) -> f64) -> usize {
+            self.run(200, rate);
+            self.share.flows
+        }
     }
 
     #[test]
     fn capped_flows_grow_to_twice_as_many_as_fill_the_link() {
-        assert_eq!(flows_after(200, 0, |flows| 1e9 * flows.min(24.0)), 48);
+        assert_eq!(Comm::default().settle(|flows| 1e9 * flows.min(24.0)), 48);
     }
 
     #[test]
     fn what_idled_flows_deliver_during_a_probe_does_not_make_flows_dwindle() {
-        assert_eq!(flows_after(200, 3 << 20, |flows| 1e9 * flows.min(24.0)), 48);
+        assert_eq!(Comm { leftover: 3 << 20, ..Comm::default() }.settle(|flows| 1e9 * flows.min(24.0)), 48);
     }
 
     #[test]
     fn congestion_during_a_probe_does_not_make_flows_multiply() {
-        let flows = flows_after(200, 0, |flows| if flows > 1.0 { 10e9 } else { 0.1e9 });
+        let flows = Comm::default().settle(|flows| if flows > 1.0 { 10e9 } else { 0.1e9 });
         assert_eq!(flows, (HEADROOM * HEADROOM * FIRST_FLOWS) as usize);
+    }
+
+    #[test]
+    fn a_probe_that_begins_in_a_slow_phase_of_the_job_still_finds_that_one_flow_is_enough() {
+        for start in 0..4 {
+            let mut phases = [1e9, 8e9, 5e9, 8e9].into_iter().cycle().skip(start);
+            let flows = Comm::default().run(FIRST_SPELL + 2 * EPOCHS, |_| phases.next().unwrap());
+            assert_eq!(flows.last(), Some(&1), "from phase {start}: {flows:?}");
+        }
+    }
+
+    #[test]
+    fn a_probe_of_a_steady_job_ends_at_its_first_slow_epoch() {
+        let flows = Comm::default().run(200, |flows| 1e9 * flows.min(2.5));
+        assert_eq!(
+            flows.iter().filter(|&&flows| flows == 1).count(),
+            2,
+            "a stale epoch, and one more: {flows:?}"
+        );
+    }
+
+    #[test]
+    fn a_slow_link_gets_flows_for_few_workers_and_a_job_that_speeds_up_soon_has_them_all() {
+        let mut comm = Comm { workers: 11, ..Comm::default() };
+        assert_eq!((comm.settle(|_| 1e9), comm.share.threads), (2, 11));
+        assert_eq!(comm.run(2 * EPOCHS, |flows| WRITE_RATE / 2.0 * flows).last(), Some(&11));
+    }
+
+    #[test]
+    fn few_flows_that_fill_the_link_under_a_cap_do_not_dwindle_in_a_lull() {
+        let mut comm = Comm { workers: 11, ..Comm::default() };
+        assert_eq!(comm.settle(|flows| 0.5e9 * flows.min(7.0)), 7);
+        assert_eq!(comm.run(3 * EPOCHS, |_| 1e9).last(), Some(&7));
     }
 }

@@ -35,6 +35,8 @@ pub(super) struct Scheduler {
     /// What a flow of the interface is known to carry on its own, in bytes a second.
     pub flow_rate: f64,
     pub round_trip: Duration,
+    /// A message is cut for this many threads even on fewer flows, where its reads then overlap its writes.
+    pub threads: usize,
     /// Whether the comm has one flow, which is left to TCP with no window above it.
     pub is_lone: bool,
 }
@@ -54,7 +56,7 @@ impl Scheduler {
         queue.admit();
         while let Some(rest) = queue.peek() {
             let active = || flows.iter().filter(|flow| flow.outbox.is_active());
-            let stripe = rest.total.div_ceil(active().count().max(1) as u32);
+            let stripe = rest.total.div_ceil(active().count().max(self.threads).max(1) as u32);
             let finish = |flow: &Flow| {
                 let bytes = flow.outbox.backlog() + u64::from(self.chunk_size(flow, stripe).min(rest.len));
                 bytes as f64 / self.planned_rate(flow)

@@ -191,11 +191,12 @@ impl<R: Region> Sender<R> {
             let report = Report {
                 delivered,
                 leftover: std::mem::take(&mut self.leftover),
-                writing: std::mem::take(&mut self.writing) / self.threads as u32,
+                writing: std::mem::take(&mut self.writing),
                 backlog,
                 working,
                 round_trip,
-                thread_flows: self.threads.max(if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 }),
+                threads: self.threads,
+                least_flows: if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 },
                 min_round_trip: self.min_round_trip,
                 fan_in: self.fan_in,
             };

@@ -129,6 +129,7 @@ impl<R: Region> Sender<R> {
         self.scheduler.is_lone =
             self.wanted * self.rails == 1 && (self.share.flows > 0 || self.max_flows == 1);
         self.scheduler.round_trip = self.loss.round_trip;
+        self.scheduler.threads = self.share.threads;
         self.scheduler.flow_rate = self.share.flow_rate;
     }
 
