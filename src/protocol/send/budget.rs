@@ -40,14 +40,13 @@ const EPOCH_TIME: Duration = Duration::from_millis(2);
 const PAUSED_AFTER: Duration = Duration::from_millis(20);
 /// A rate is the mean of this many epochs, which is also the length of a probe that goes well.
 const EPOCHS: usize = 8;
-/// The first probe comes once TCP's slow start has left the mean.
+/// The first probe comes once TCP's slow start has left the mean. So does the one after a change of mind, since
+/// it may have been the network that changed.
 const FIRST_SPELL: usize = 2 * EPOCHS;
-/// A steady spell lasts at least this many epochs, which keeps a probe's cost to a few percent. After a probe
-/// that changed nothing, the next is this many times as long.
-const SHORTEST_SPELL: usize = 256;
-/// A probe with many flows costs less, and a wrong choice of few costs more.
-const SHORTEST_SPELL_WITH_FEW: usize = 2 * EPOCHS;
+/// After a probe that changed nothing, the next steady spell is this many times as long.
 const SPELL_GROWTH: usize = 4;
+/// A probe with few flows costs more than one with many, and this many epochs keep that to a few percent.
+const SHORTEST_SPELL_WITH_MANY: usize = 256;
 const LONGEST_SPELL: usize = 1 << 14;
 /// The peak halves in some seventy epochs, so that flows which have all turned slow are still seen to be.
 const PEAK_KEPT: f64 = 0.99;
@@ -268,6 +267,10 @@ impl History {
         (squares / epochs.len() as f64).sqrt().exp().max(LEAST_SCATTER)
     }
 
+    fn flows(&self) -> f64 {
+        self.ratio(|it| it.flow_seconds, |it| it.seconds)
+    }
+
     fn writers(&self) -> f64 {
         self.ratio(|it| it.writing_seconds, |it| it.seconds)
     }
@@ -321,17 +324,16 @@ impl Interface {
             (PEAK_KEPT * self.flow_rate).max(if had_many { &self.many } else { &self.few }.flow_rate());
         self.proven_flow_rate = if had_many { self.proven_flow_rate } else { 0.0 }.max(self.many.flow_rate());
         self.age += 1;
+        // What the flows' own number cannot explain is a change in the network. Many comms have a flow each anyway.
+        let gain = (many / few).min(self.many.flows() / self.few.flows());
         // Noise falls as a probe goes on, and one that is clearly losing ends early.
-        let is_clear = many >= few * LEAST_GAIN * self.many.scatter().powf(CLEAR_LEAD / self.age as f64);
+        let is_clear = gain >= LEAST_GAIN * self.many.scatter().powf(CLEAR_LEAD / self.age as f64);
         if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
-            let needs_few = many < LEAST_GAIN * few;
+            let needs_few = gain < LEAST_GAIN;
             self.many_help = is_clear;
             let is_unchanged = std::mem::replace(&mut self.needs_few, needs_few) == needs_few;
-            self.spell = if is_unchanged { SPELL_GROWTH * self.spell } else { 0 }.max(if needs_few {
-                SHORTEST_SPELL_WITH_FEW
-            } else {
-                SHORTEST_SPELL
-            });
+            let shortest = if needs_few { 0 } else { SHORTEST_SPELL_WITH_MANY };
+            self.spell = if is_unchanged { (SPELL_GROWTH * self.spell).max(shortest) } else { FIRST_SPELL };
         } else if !self.is_probing && self.age >= self.spell.max(FIRST_SPELL) {
             *if had_many { &mut self.few } else { &mut self.many } = History::default();
         } else {
@@ -445,6 +447,21 @@ mod tests {
             2,
             "a stale epoch, and one more: {flows:?}"
         );
+    }
+
+    #[test]
+    fn a_link_that_speeds_up_during_a_probe_does_not_keep_many_flows_for_long() {
+        let mut comm = Comm::default();
+        let first = comm.run(2 * FIRST_SPELL + EPOCHS + 2, |_| 1e9);
+        assert!(first.ends_with(&[1, 8]), "the probe with many has just begun: {first:?}");
+        assert_eq!(comm.run(2 * FIRST_SPELL + EPOCHS, |_| 4e9).last(), Some(&1));
+    }
+
+    #[test]
+    fn a_link_that_slows_down_is_no_case_for_more_flows_where_the_probe_had_as_many() {
+        let mut comm = Comm { workers: 16, ..Comm::default() };
+        comm.run(FIRST_SPELL + 1, |_| 4.0 * WRITE_RATE);
+        assert_eq!(comm.run(2 * EPOCHS, |_| WRITE_RATE).into_iter().max(), Some(16));
     }
 
     #[test]

@@ -82,17 +82,15 @@ impl Spare {
             Some(share) => share < UNDERUSED && host.silence(flow.id).is_some(),
             None => host.silence(flow.id) >= Some(patience / 2),
         };
-        let is_busy = active.peek().is_some() && active.clone().all(is_held_up);
+        let is_busy = active.peek().is_some() && active.all(is_held_up);
         self.busy_since = is_busy.then(|| self.busy_since.unwrap_or(now));
         let due = self.busy_since.map(|since| (since + patience / 2).max(self.backoff.not_before));
-        // After TCP's own timeout the comm does not wait for its turn on the interface.
-        let is_timed_out = |flow: &Flow| host.silence(flow.id) >= Some(4 * patience);
         match self.stage {
             Stage::Probing(id) if flows.get(id).is_none_or(|flow| flow.outbox.backlog() == 0) => {
                 self.stage = if flows.get(id).is_some() { Stage::Passed } else { Stage::Unwanted };
             }
             Stage::Wanted | Stage::Passed if !is_busy => self.stage = Stage::Unwanted,
-            _ if due.is_some_and(|due| now >= due) && (active.all(is_timed_out) || may_try()) => {
+            _ if due.is_some_and(|due| now >= due) && may_try() => {
                 self.stage = Stage::Wanted;
                 self.backoff.wait(patience, now);
             }

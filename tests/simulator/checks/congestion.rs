@@ -69,7 +69,7 @@ fn congestion_alone_is_no_fault_and_no_collapse() {
             // The last few wait for TCP's longest timeouts, on an empty link.
             times.get(COMMS * MESSAGES * 95 / 100).copied().unwrap_or(HOUR)
         });
-        assert!(own < HOUR && sockets.div_duration_f64(own) > 0.85, "{own:?} against {sockets:?}");
+        assert!(own < HOUR && sockets.div_duration_f64(own) > 0.88, "{own:?} against {sockets:?}");
     });
 }
 
