@@ -14,6 +14,7 @@ use nccl_net_braid::protocol::MAX_CHUNK;
 use nccl_net_braid::protocol::wire::frame::{Chunk, Frame};
 use nccl_net_braid::protocol::wire::record::Records;
 use pair::Pair;
+use twox_hash::XxHash3_64;
 
 fn framing(criterion: &mut Criterion) {
     let chunk = Chunk { message: 7, total: 1 << 20, offset: 4096, len: 65536 };
@@ -29,6 +30,17 @@ fn protection(criterion: &mut Criterion) {
     for (name, records) in [("checksum", Records::clear(true)), ("encryption", Records::encrypted(&[1; _]))] {
         group.bench_function(name, |it| it.iter(|| records.seal_payload(black_box(&mut payload))));
     }
+}
+
+/// A send's buffer is in no cache, and this much is more than any holds.
+const COLD_BYTES: usize = 1 << 30;
+
+fn cold_checksums(criterion: &mut Criterion) {
+    let (mut group, memory) = (criterion.benchmark_group("checksum of cold memory"), vec![7; COLD_BYTES]);
+    let mut chunks = memory.chunks(MAX_CHUNK).cycle();
+    group.throughput(Throughput::Bytes(MAX_CHUNK as u64));
+    group.bench_function("four lanes", |it| it.iter(|| chunks.next().map(Records::checksum)));
+    group.bench_function("plain XXH3", |it| it.iter(|| chunks.next().map(XxHash3_64::oneshot)));
 }
 
 fn scheduling(criterion: &mut Criterion) {
@@ -47,5 +59,5 @@ fn post_to_done(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, framing, protection, scheduling, post_to_done);
+criterion_group!(benches, framing, protection, cold_checksums, scheduling, post_to_done);
 criterion_main!(benches);

@@ -46,6 +46,14 @@ mod tests {
         bytes
     }
 
+    /// By the rule in `docs/wire.md`, with the reference library, xxHash 0.8.4.
+    #[test]
+    fn the_values_on_the_wire_are_the_documented_ones() {
+        let bytes: Vec<_> = (0..251).cycle().take(100_000).collect();
+        let values = [0, 24, 16_383, 16_384, 100_000].map(|len| u32::from_le_bytes(checksum(&bytes[..len])));
+        assert_eq!(values, [0x38d3_94c2, 0xa3b5_397a, 0x1f5a_ec47, 0xb960_2ec2, 0xe512_5b56]);
+    }
+
     /// Ranks on different processors must agree.
     #[test]
     fn lanes_in_lockstep_hash_as_the_crate_does_one_by_one() {

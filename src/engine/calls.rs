@@ -78,11 +78,8 @@ impl Connection {
     /// a core anyway, which is a quarter of a small rank's. It posts nothing meanwhile, so each worker must have
     /// a flow waiting. To find that they have not takes no lock.
     fn help_workers(&self) {
-        let queue = &self.executor(0).queue;
-        if queue.len() >= self.engine.workers(&self.link.routes[0]).size()
-            && !queue.has_sleepers()
-            && let Some(flow) = queue.pop()
-        {
+        let workers = self.engine.workers(&self.link.routes[0]).size();
+        if let Some(flow) = self.executor(0).queue.pop_surplus(workers) {
             // Not as a `call`, which would tell the supervisor that the callers' flows are attended.
             self.engine.with_scratch(|scratch| flow.run(scratch));
             self.engine.callers.wake();

@@ -42,6 +42,11 @@ impl<T> RunQueue<T> {
         task
     }
 
+    /// Takes a task only if each of the queue's own `threads` is awake and has one waiting.
+    pub fn pop_surplus(&self, threads: usize) -> Option<T> {
+        if self.len() >= threads && !self.has_sleepers() { self.pop() } else { None }
+    }
+
     pub fn len(&self) -> usize {
         self.len.load(Relaxed)
     }

@@ -8,6 +8,7 @@ use super::buffer::Buffer;
 use super::connection::Connection;
 use super::driver::Kind;
 use super::link::Ends;
+use super::run_queue::RunQueue;
 use crate::config::Settings;
 use crate::host::cpus::Placement;
 use crate::host::interfaces::Interface;
@@ -76,4 +77,14 @@ fn a_panic_fails_the_connection_and_resets_its_flows() {
     engine.run_callers_flows(true);
     assert_eq!(io::copy(&mut flow, &mut io::sink()).unwrap_err().kind(), ErrorKind::ConnectionReset);
     assert!(connection.close() && !connection.holds_buffers());
+}
+
+#[test]
+fn a_caller_takes_only_the_flows_that_the_workers_are_too_busy_for() {
+    let queue = RunQueue::default();
+    (0..4).for_each(|flow| queue.push(flow));
+    _ = queue.begin_sleep();
+    assert_eq!(queue.pop_surplus(3), None);
+    queue.end_sleep();
+    assert_eq!([(); 3].map(|()| queue.pop_surplus(3)), [Some(0), Some(1), None]);
 }

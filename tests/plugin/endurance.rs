@@ -47,10 +47,9 @@ impl Usage {
     /// Waits until it is no more than `before`, but for `spare` descriptors.
     fn assert_flat(rank: &Rank, before: &Self, spare: impl Fn() -> usize) {
         let after = Self::at_rest(rank);
-        println!("{before:?} -> {after:?}");
+        assert!(after.threads <= before.threads, "{before:?} -> {after:?}");
         wait_until("descriptors to be closed", || Self::of(rank).descriptors <= before.descriptors + spare());
         wait_until("memory to be freed", || Self::of(rank).heap_kib <= before.heap_kib + HEAP_SLACK_KIB);
-        wait_until("threads to end", || rank.threads() <= before.threads);
         // The allocator keeps some of what was freed.
         wait_until("memory to be given back", || rank.resident_kib() <= before.resident_kib + 8 * KIB);
     }
