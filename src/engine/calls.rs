@@ -30,8 +30,8 @@ impl FlowView {
 }
 
 impl Connection {
-    /// Posts a request. Unless workers carry the comm's bytes, it writes at once what can be written.
-    /// Returns the time.
+    /// Posts a request, and returns the time. It leaves the writing to the next poll, as NCCL's Socket does, so
+    /// that sends which are posted in a row share a system call and a packet.
     pub fn post(self: &Arc<Self>, buffer: Buffer) -> Time {
         self.call(|scratch| {
             let mut locker = Locker::new(self, None, true);
@@ -41,13 +41,11 @@ impl Connection {
             });
             self.guarded(|| locker.run_copies(&mut scratch.codec));
             let now = now.unwrap_or_else(clock::now);
-            if !self.is_on_workers.load(Relaxed) || !self.engine.callers.queue.is_empty() {
-                // A caller whose sends are all done at once never polls, and would not hear the receiver.
-                self.engine.serve_callers(
-                    scratch,
-                    self.sends() && now >= self.engine.polled_at.get() + LONGEST_WITHOUT_EPOLL,
-                    now,
-                );
+            if !self.is_on_workers.load(Relaxed) {
+                self.engine.handle_called(now);
+            } else if !self.engine.callers.queue.is_empty() {
+                // Its flows may be among those, and its polls will not run them.
+                self.engine.serve_callers(scratch, false, now);
             }
             now
         })
@@ -65,6 +63,9 @@ impl Connection {
                 return self.run_all_flows(scratch);
             }
             let is_poll_due = now >= self.engine.polled_at.get() + LONGEST_WITHOUT_EPOLL;
+            if !self.engine.callers.queue.is_empty() {
+                return self.engine.serve_callers(scratch, is_poll_due, now);
+            }
             let lone_flow = (!is_poll_due).then(|| self.lone_flow()).flatten();
             let needs_poll = lone_flow.is_none();
             if let Some(flow) = lone_flow.filter(|flow| flow.state.notify(READABLE)) {

@@ -170,7 +170,12 @@ impl Engine {
             self.callers.poll();
             has_run |= self.callers.run_queued(scratch);
         }
-        self.called_at.set(if has_run { clock::now() } else { now });
+        self.handle_called(if has_run { clock::now() } else { now });
+    }
+
+    /// The supervisor then leaves the callers' flows alone for a while, and looks again.
+    fn handle_called(&self, now: Time) {
+        self.called_at.set(now);
         self.callers.wake();
     }
 

@@ -25,6 +25,9 @@ const THREAD_STRIPE: u32 = 256 << 10;
 const WINDOW_GAIN: u32 = 3;
 /// While the best flow is busy, another takes the chunk if it needs at most this many times as long.
 const WORTH_WAITING: f64 = 2.0;
+/// A message of up to this size follows the last chunk on its flow, where it may share a write and a packet. It
+/// could not be done before that chunk anyway. NCCL ends each small step of a ring with an empty one.
+const RIDES_ALONG: u32 = 4 << 10;
 /// Small messages ask for an acknowledgement at least once in this many bytes, which bounds their copies.
 const UNASKED_BYTES: u64 = 256 << 10;
 
@@ -55,20 +58,13 @@ impl Scheduler {
     ) {
         queue.admit();
         while let Some(rest) = queue.peek() {
-            let active = || flows.iter().filter(|flow| flow.outbox.is_active());
-            let stripe = rest.total.div_ceil(active().count().max(self.threads).max(1) as u32);
-            let finish = |flow: &Flow| {
-                let bytes = flow.outbox.backlog() + u64::from(self.chunk_size(flow, stripe).min(rest.len));
-                bytes as f64 / self.planned_rate(flow)
+            let active = flows.iter().filter(|flow| flow.outbox.is_active());
+            let stripe = rest.total.div_ceil(active.clone().count().max(self.threads).max(1) as u32);
+            let flow = match rest.total {
+                ..=RIDES_ALONG => active.max_by_key(|flow| (flow.outbox.used_at, flow.outbox.unwritten())),
+                _ => self.earliest(active, stripe, rest.len),
             };
-            let order = |flow: &Flow| (finish(flow).to_bits(), flow.outbox.used_at);
-            let Some(flow) = active().filter(|flow| self.has_room(flow)).min_by_key(|flow| order(flow))
-            else {
-                return;
-            };
-            if active().any(|other| WORTH_WAITING * finish(other) < finish(flow)) {
-                return;
-            }
+            let Some(flow) = flow else { return };
             let (chunk, is_resend) = queue.take(rest, self.chunk_size(flow, stripe));
             // A comm's window of messages stays open only if one is acknowledged now and then.
             self.unasked_chunks += 1;
@@ -84,6 +80,22 @@ impl Scheduler {
             flows.get_mut(id).into_iter().for_each(|flow| flow.outbox.used_at = now);
             flows.send(id, Frame::Data { chunk, wire_len: chunk.len, wants_ack }, now);
         }
+    }
+
+    /// The flow that would finish the next chunk of `len` bytes first, if one has room and is worth using.
+    fn earliest<'a>(
+        &self,
+        active: impl Iterator<Item = &'a Flow> + Clone,
+        stripe: u32,
+        len: u32,
+    ) -> Option<&'a Flow> {
+        let finish = |flow: &Flow| {
+            let bytes = flow.outbox.backlog() + u64::from(self.chunk_size(flow, stripe).min(len));
+            bytes as f64 / self.planned_rate(flow)
+        };
+        let order = |flow: &&Flow| (finish(flow).to_bits(), flow.outbox.used_at);
+        let best = active.clone().filter(|flow| self.has_room(flow)).min_by_key(order)?;
+        active.map(finish).all(|other| WORTH_WAITING * other >= finish(best)).then_some(best)
     }
 
     /// An acknowledgement would double the cost of a small message, and add a sixth to that of a chunk on a
