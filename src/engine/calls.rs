@@ -41,7 +41,9 @@ impl Connection {
             });
             self.guarded(|| locker.run_copies(&mut scratch.codec));
             let now = now.unwrap_or_else(clock::now);
-            if !self.is_on_workers.load(Relaxed) {
+            if self.engine.is_exiting.load(Relaxed) {
+                self.run_all_flows(scratch);
+            } else if !self.is_on_workers.load(Relaxed) {
                 self.engine.handle_called(now);
             } else if !self.engine.callers.queue.is_empty() {
                 // Its flows may be among those, and its polls will not run them.

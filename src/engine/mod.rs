@@ -60,7 +60,7 @@ pub(crate) struct Engine {
     callers: Arc<Executor>,
     /// NCCL's threads that are in a call.
     calls: AtomicUsize,
-    /// When one of them last ran the callers' flows, and last asked epoll about them.
+    /// When one of them last attended to the callers' flows, and last asked epoll about them.
     called_at: SharedTime,
     polled_at: SharedTime,
     /// One for each NUMA node with a NIC.

@@ -38,6 +38,26 @@ fn a_receive_that_is_posted_at_exit_is_not_written_once_an_exit_handler_has_free
 }
 
 #[test]
+fn a_send_that_an_exit_handler_posts_and_never_tests_arrives() {
+    static COMM: AtomicPtr<Comm> = AtomicPtr::new(null_mut());
+    extern "C" fn send() {
+        // SAFETY: the rank has leaked this comm.
+        _ = unsafe { *COMM.load(Relaxed) }.post(Box::leak(Box::new(Buffer::holding(1, KIB))));
+    }
+    let mut pair = Pair::on_loopback(&[]);
+    // SAFETY: the handler is part of this program.
+    pair.sender.run((), |_, ()| unsafe { libc::atexit(send) });
+    pair.connect();
+    pair.sender.run((), |job, ()| COMM.store(Box::leak(Box::new(job.comms[0])), Relaxed));
+    assert!(pair.sender.exit().success());
+    pair.receiver.run((), |job, ()| {
+        let mut place = Buffer::new(KIB);
+        assert_eq!(job.comms[0].post(&place).wait(), Ok(KIB));
+        place.assert_holds(1, KIB);
+    });
+}
+
+#[test]
 fn done_sends_reach_a_receiver_that_is_stopped_until_their_sender_is_gone() {
     const SIZE: usize = 32 * KIB;
     let pair = Pair::on_loopback(&[]);

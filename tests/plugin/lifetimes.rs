@@ -138,7 +138,7 @@ fn sends_that_a_socket_would_have_held_arrive_after_an_abort_or_an_exit() {
                 match ending {
                     Ending::Abort => regions.into_iter().for_each(|region| comm.deregister(region)),
                     Ending::Close => {
-                        // Its later chunks are written during `test`.
+                        // Its chunks are written during `test`.
                         wait_until("the write", || {
                             requests[0].test() != Ok(None) || bytes_sent_on_r0() > before + SIZE / 5
                         });

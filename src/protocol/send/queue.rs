@@ -298,6 +298,10 @@ impl<R: Region> Queue<R> {
         self.resends.first().copied().or(fresh).filter(|chunk| chunk.message < self.limit)
     }
 
+    pub fn is_resend(&self, chunk: &Chunk) -> bool {
+        self.resends.contains(chunk)
+    }
+
     /// Hands out what [`peek`](Self::peek) showed, and says whether it is a resend. A new chunk is cut to
     /// about `most` bytes.
     pub fn take(&mut self, mut chunk: Chunk, most: u32) -> (Chunk, bool) {

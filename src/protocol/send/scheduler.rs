@@ -1,5 +1,5 @@
 //! Earliest completion first: each chunk goes to the flow that will finish it soonest, and goes as
-//! late as it can without starving TCP.
+//! late as it can without starving TCP. A tiny message only follows the chunk before it.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ const THREAD_STRIPE: u32 = 256 << 10;
 const WINDOW_GAIN: u32 = 3;
 /// While the best flow is busy, another takes the chunk if it needs at most this many times as long.
 const WORTH_WAITING: f64 = 2.0;
-/// A message of up to this size follows the last chunk on its flow, where it may share a write and a packet. It
+/// A new message of up to this size follows the last chunk on its flow, where it may share a write and a packet. It
 /// could not be done before that chunk anyway. NCCL ends each small step of a ring with an empty one.
 const RIDES_ALONG: u32 = 4 << 10;
 /// Small messages ask for an acknowledgement at least once in this many bytes, which bounds their copies.
@@ -60,9 +60,10 @@ impl Scheduler {
         while let Some(rest) = queue.peek() {
             let active = flows.iter().filter(|flow| flow.outbox.is_active());
             let stripe = rest.total.div_ceil(active.clone().count().max(self.threads).max(1) as u32);
-            let flow = match rest.total {
-                ..=RIDES_ALONG => active.max_by_key(|flow| (flow.outbox.used_at, flow.outbox.unwritten())),
-                _ => self.earliest(active, stripe, rest.len),
+            let flow = if rest.total <= RIDES_ALONG && !queue.is_resend(&rest) {
+                active.max_by_key(|flow| (flow.outbox.used_at, flow.outbox.unwritten()))
+            } else {
+                self.earliest(active, stripe, rest.len)
             };
             let Some(flow) = flow else { return };
             let (chunk, is_resend) = queue.take(rest, self.chunk_size(flow, stripe));

@@ -60,3 +60,18 @@ fn an_idled_flow_s_chunk_is_left_over_though_another_flow_s_acknowledgement_cove
     sender.handle_ack(&mut flows, active, ack, &mut tally, NOW).unwrap();
     assert_eq!([sender.leftover, sender.unreported], [BULK as u64, 3 * BULK as u64]);
 }
+
+#[test]
+fn a_tiny_message_follows_the_chunk_before_it_unless_it_is_a_resend() {
+    let ((mut sender, mut flows), mut tally) = (sender(), Tally::default());
+    sender.wanted = 2;
+    let ids = [(); 2].map(|()| open(&mut sender, &mut flows, 2));
+    let mut messages_after = |sender: &mut Sender<Zeros>, now| {
+        sender.pump(&mut flows, &mut tally, now);
+        ids.map(|id| flows.get(id).unwrap().outbox.chunks().map(|it| it.message).collect::<Vec<_>>())
+    };
+    [BULK, 0].into_iter().for_each(|size| sender.post(Zeros(size), NOW));
+    assert_eq!(messages_after(&mut sender, NOW), [vec![0, 1], vec![]]);
+    sender.queue.requeue(&Chunk { message: 1, offset: 0, len: 0, total: 0 });
+    assert_eq!(messages_after(&mut sender, 2 * NOW), [vec![0, 1], vec![1]]);
+}

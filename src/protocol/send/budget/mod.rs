@@ -6,10 +6,16 @@
 //! slowly its neighbours feed it. Receivers say how many comms converge on them, which keeps an incast to the
 //! same budget.
 
+mod history;
+
+#[cfg(test)]
+mod tests;
+
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use self::history::{EPOCHS, Epoch, History};
 use super::rate::SMOOTHING;
 use crate::protocol::backoff::{Backoff, TokenBucket};
 use crate::protocol::host::Time;
@@ -38,8 +44,6 @@ const EPOCH_ROUND_TRIPS: u32 = 2;
 const EPOCH_TIME: Duration = Duration::from_millis(2);
 /// A busy comm reports at every review. After this long without one, it was this process that stood still.
 const PAUSED_AFTER: Duration = Duration::from_millis(20);
-/// A rate is the mean of this many epochs, which is also the length of a probe that goes well.
-const EPOCHS: usize = 8;
 /// The first probe comes once TCP's slow start has left the mean. So does the one after a change of mind, since
 /// it may have been the network that changed.
 const FIRST_SPELL: usize = 2 * EPOCHS;
@@ -55,8 +59,6 @@ const LEAST_GAIN: f64 = 1.1;
 /// A gain is clear once it exceeds that by this many standard deviations of an epoch, over the probe's epochs, since
 /// a training step's phases differ threefold.
 const CLEAR_LEAD: f64 = 3.0;
-/// Even in a steady job, TCP takes some round trips to use what idled flows have left.
-const LEAST_SCATTER: f64 = 1.25;
 /// Bytes are queueing when they take this much longer than the path, which is more than two threads add.
 const QUEUEING: Duration = Duration::from_micros(200);
 
@@ -114,24 +116,6 @@ pub(super) struct Report {
     pub fan_in: usize,
 }
 
-/// Totals over the time in which some comm was busy.
-#[derive(Clone, Copy, Debug, Default)]
-struct Epoch {
-    bytes: f64,
-    seconds: f64,
-    flow_seconds: f64,
-    writing_seconds: f64,
-    /// Bytes that the many flows still held when there came to be few. They could double the rate of those.
-    leftover: f64,
-}
-
-/// The last epochs with few flows, or with many.
-#[derive(Debug, Default)]
-struct History {
-    epochs: [Epoch; EPOCHS],
-    count: usize,
-}
-
 #[derive(Debug, Default)]
 struct Interface {
     busy_comms: usize,
@@ -153,6 +137,8 @@ struct Interface {
     recent_bytes: f64,
     /// How many threads have been writing, on average over about [`EPOCH_TIME`] or an epoch's bytes.
     writers: f64,
+    /// How many there were on many flows before the last probe. It fades slowly, since that may have met a lull.
+    past_writers: f64,
     needs_few: bool,
     /// The last resend was useful, and the last probe found many flows clearly better.
     paths_differ: bool,
@@ -242,44 +228,6 @@ impl FlowBudget {
     }
 }
 
-impl History {
-    fn push(&mut self, epoch: Epoch) {
-        self.epochs[self.count % EPOCHS] = epoch;
-        self.count += 1;
-    }
-
-    fn sum(&self, field: fn(&Epoch) -> f64) -> f64 {
-        self.epochs.iter().map(field).sum()
-    }
-
-    fn ratio(&self, bytes: fn(&Epoch) -> f64, time: fn(&Epoch) -> f64) -> f64 {
-        self.sum(bytes) / self.sum(time).max(f64::MIN_POSITIVE)
-    }
-
-    fn rate(&self) -> f64 {
-        self.ratio(|it| it.bytes, |it| it.seconds)
-    }
-
-    /// The geometric standard deviation of the epochs' rates, about their mean.
-    fn scatter(&self) -> f64 {
-        let (rate, epochs) = (self.rate(), &self.epochs[..self.count.min(EPOCHS)]);
-        let squares: f64 = epochs.iter().map(|it| (it.bytes / it.seconds / rate).ln().powi(2)).sum();
-        (squares / epochs.len() as f64).sqrt().exp().max(LEAST_SCATTER)
-    }
-
-    fn flows(&self) -> f64 {
-        self.ratio(|it| it.flow_seconds, |it| it.seconds)
-    }
-
-    fn writers(&self) -> f64 {
-        self.ratio(|it| it.writing_seconds, |it| it.seconds)
-    }
-
-    fn flow_rate(&self) -> f64 {
-        self.ratio(|it| it.bytes - it.leftover, |it| it.flow_seconds)
-    }
-}
-
 impl Interface {
     fn has_many(&self) -> bool {
         self.needs_few == self.is_probing
@@ -335,6 +283,9 @@ impl Interface {
             let shortest = if needs_few { 0 } else { SHORTEST_SPELL_WITH_MANY };
             self.spell = if is_unchanged { (SPELL_GROWTH * self.spell).max(shortest) } else { FIRST_SPELL };
         } else if !self.is_probing && self.age >= self.spell.max(FIRST_SPELL) {
+            if !had_many {
+                self.past_writers = self.past_writers.max(self.many.writers()) / LEAST_GAIN;
+            }
             *if had_many { &mut self.few } else { &mut self.many } = History::default();
         } else {
             return;
@@ -356,125 +307,11 @@ impl Interface {
             _ => (HEADROOM * self.many.rate() / flow_rate).max(FIRST_FLOWS / 2.0),
         };
         // What was written on many flows still counts, or a cap on each of the few would make them ever fewer.
-        let writers = self.few.writers().max(self.many.writers());
+        let writers = self.few.writers().max(self.many.writers()).max(self.past_writers);
         let few = (FLOWS_PER_WRITER * writers).min(report.threads as f64).max(report.least_flows as f64);
         let flows = if self.has_many() { many.max(few) } else { few };
         let part = |whole: f64| (whole / share.busy_comms).round().max(1.0) as usize;
         (share.flows, share.threads) = (part(flows), part(report.threads as f64));
         share.flow_rate = self.flow_rate;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// What a thread writes in a second.
-    const WRITE_RATE: f64 = 2e9;
-
-    /// A comm alone on its interface, which reports once an epoch.
-    #[derive(Default)]
-    struct Comm {
-        budget: FlowBudget,
-        share: Share,
-        now: Time,
-        workers: usize,
-        /// What each report also brings while it has one flow.
-        leftover: u64,
-    }
-
-    impl Comm {
-        /// Its flows after each epoch, where it carries `rate(flows)` bytes a second.
-        fn run(&mut self, epochs: usize, mut rate: impl FnMut(f64) -> f64) -> Vec<usize> {
-            let epoch = |_| {
-                let working = self.share.flows.max(1);
-                let (rate, leftover) = (rate(working as f64), if working == 1 { self.leftover } else { 0 });
-                let report = Report {
-                    delivered: (rate * EPOCH_TIME.as_secs_f64()) as u64 + leftover,
-                    leftover,
-                    writing: EPOCH_TIME.mul_f64(rate / WRITE_RATE),
-                    working,
-                    backlog: 1,
-                    round_trip: Duration::ZERO,
-                    min_round_trip: Duration::ZERO,
-                    threads: self.workers.max(1),
-                    least_flows: 1,
-                    fan_in: 1,
-                };
-                self.budget.update(&mut self.share, report, self.now);
-                self.now += EPOCH_TIME;
-                self.share.flows
-            };
-            (0..epochs).map(epoch).collect()
-        }
-
-        fn settle(&mut self, rate: impl FnMut(f64) -> f64) -> usize {
-            self.run(200, rate);
-            self.share.flows
-        }
-    }
-
-    #[test]
-    fn capped_flows_grow_to_twice_as_many_as_fill_the_link() {
-        assert_eq!(Comm::default().settle(|flows| 1e9 * flows.min(24.0)), 48);
-    }
-
-    #[test]
-    fn what_idled_flows_deliver_during_a_probe_does_not_make_flows_dwindle() {
-        assert_eq!(Comm { leftover: 3 << 20, ..Comm::default() }.settle(|flows| 1e9 * flows.min(24.0)), 48);
-    }
-
-    #[test]
-    fn congestion_during_a_probe_does_not_make_flows_multiply() {
-        let flows = Comm::default().settle(|flows| if flows > 1.0 { 10e9 } else { 0.1e9 });
-        assert_eq!(flows, (HEADROOM * HEADROOM * FIRST_FLOWS) as usize);
-    }
-
-    #[test]
-    fn a_probe_that_begins_in_a_slow_phase_of_the_job_still_finds_that_one_flow_is_enough() {
-        for start in 0..4 {
-            let mut phases = [1e9, 8e9, 5e9, 8e9].into_iter().cycle().skip(start);
-            let flows = Comm::default().run(FIRST_SPELL + 2 * EPOCHS, |_| phases.next().unwrap());
-            assert_eq!(flows.last(), Some(&1), "from phase {start}: {flows:?}");
-        }
-    }
-
-    #[test]
-    fn a_probe_of_a_steady_job_ends_at_its_first_slow_epoch() {
-        let flows = Comm::default().run(200, |flows| 1e9 * flows.min(2.5));
-        assert_eq!(
-            flows.iter().filter(|&&flows| flows == 1).count(),
-            2,
-            "a stale epoch, and one more: {flows:?}"
-        );
-    }
-
-    #[test]
-    fn a_link_that_speeds_up_during_a_probe_does_not_keep_many_flows_for_long() {
-        let mut comm = Comm::default();
-        let first = comm.run(2 * FIRST_SPELL + EPOCHS + 2, |_| 1e9);
-        assert!(first.ends_with(&[1, 8]), "the probe with many has just begun: {first:?}");
-        assert_eq!(comm.run(2 * FIRST_SPELL + EPOCHS, |_| 4e9).last(), Some(&1));
-    }
-
-    #[test]
-    fn a_link_that_slows_down_is_no_case_for_more_flows_where_the_probe_had_as_many() {
-        let mut comm = Comm { workers: 16, ..Comm::default() };
-        comm.run(FIRST_SPELL + 1, |_| 4.0 * WRITE_RATE);
-        assert_eq!(comm.run(2 * EPOCHS, |_| WRITE_RATE).into_iter().max(), Some(16));
-    }
-
-    #[test]
-    fn a_slow_link_gets_flows_for_few_workers_and_a_job_that_speeds_up_soon_has_them_all() {
-        let mut comm = Comm { workers: 11, ..Comm::default() };
-        assert_eq!((comm.settle(|_| 1e9), comm.share.threads), (2, 11));
-        assert_eq!(comm.run(2 * EPOCHS, |flows| WRITE_RATE / 2.0 * flows).last(), Some(&11));
-    }
-
-    #[test]
-    fn few_flows_that_fill_the_link_under_a_cap_do_not_dwindle_in_a_lull() {
-        let mut comm = Comm { workers: 11, ..Comm::default() };
-        assert_eq!(comm.settle(|flows| 0.5e9 * flows.min(7.0)), 7);
-        assert_eq!(comm.run(3 * EPOCHS, |_| 1e9).last(), Some(&7));
     }
 }
