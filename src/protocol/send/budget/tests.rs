@@ -1,4 +1,3 @@
-
 use super::*;
 
 /// What a thread writes in a second.
