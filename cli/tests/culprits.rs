@@ -4,6 +4,8 @@
 
 mod common;
 
+use std::time::Duration;
+
 use common::cluster::{Cluster, HOSTS, LINK_MBIT};
 use common::prometheus::{Prometheus, exporter, has};
 use common::*;
@@ -12,6 +14,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const DASHBOARD: &str = include_str!("../../deploy/helm/braid/files/dashboard.json");
+/// `postmortem` puts no deaths in order that are within 10 ms of each other.
+const TOO_NEAR_TO_ORDER: Duration = Duration::from_millis(20);
 
 /// Each culprit's job, host, rank and cause.
 fn suspects(view: &Value) -> Value {
@@ -83,7 +87,7 @@ fn a_stall_and_a_freeze_are_laid_on_the_right_host_of_the_right_job() {
     shows(json!([["0xa", "gpu-2", 7, "frozen"]]));
 }
 
-/// Kills a rank while all compute, and the others as soon as one has noted it.
+/// Kills a rank while all compute, and the others soon after one has noted it.
 fn killed_in_compute(local: usize, victim: usize) {
     let cluster = Cluster::new();
     let _other = cluster.start("0xb", 1, |_| vec![("RING_STEPS", 1)]);
@@ -101,6 +105,7 @@ fn killed_in_compute(local: usize, victim: usize) {
     signal(job.ranks[victim].pid(), Signal::SIGKILL);
     let first = || cluster.ask("postmortem records --job 0xa")["runs"][0]["first"].clone();
     wait_until("its loss is noted", || first()["kind"] == "killed");
+    std::thread::sleep(TOO_NEAR_TO_ORDER);
     job.ranks.clear();
     assert_eq!((&first()["kind"], &first()["rank"]), (&json!("killed"), &json!(victim)));
     let report = cluster.say("postmortem records");
