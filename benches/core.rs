@@ -11,14 +11,14 @@ use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use nccl_net_braid::protocol::MAX_CHUNK;
-use nccl_net_braid::protocol::wire::frame::{Chunk, Frame};
+use nccl_net_braid::protocol::wire::frame::{Ask, Chunk, Frame};
 use nccl_net_braid::protocol::wire::record::Records;
 use pair::Pair;
 use twox_hash::XxHash3_64;
 
 fn framing(criterion: &mut Criterion) {
     let chunk = Chunk { message: 7, total: 1 << 20, offset: 4096, len: 65536 };
-    let frame = Frame::Data { chunk, wire_len: chunk.len, wants_ack: true };
+    let frame = Frame::Data { chunk, wire_len: chunk.len, ask: Ask::AT_ONCE };
     criterion.bench_function("framing/encode and decode", |it| {
         it.iter(|| Frame::decode(&black_box(frame).encode()))
     });

@@ -225,7 +225,8 @@ impl Connection {
         let (rail, is_short) =
             (usize::from(hello.rail) % link.routes.len(), self.engine.descriptors.spare_flows() < 0);
         let admitted = self.update(|state, now| {
-            (!is_short || state.endpoint.make_room(now)).then(|| state.endpoint.handle_accepted(rail, now))
+            (!is_short || state.endpoint.make_room(now))
+                .then(|| state.endpoint.handle_accepted(rail, hello.serial, now))
         });
         match admitted {
             Some(Some(Some(id))) => {

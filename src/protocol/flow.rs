@@ -9,6 +9,7 @@ use super::limits::MAX_FLOWS;
 use super::receive::inbox::Inbox;
 use super::send::outbox::Outbox;
 use super::wire::frame::Frame;
+use super::wire::handshake::Role;
 
 /// Room for the flows in use, and for as many again being dialled, benched or not yet known dead.
 const MAX_SLOTS: usize = 2 * MAX_FLOWS;
@@ -49,6 +50,8 @@ pub(super) enum Stage {
 #[derive(Debug)]
 pub(super) struct Flow {
     pub id: FlowId,
+    /// Its serial at the peer, if that dialled it.
+    pub peers_serial: Option<u32>,
     pub rail: usize,
     pub stage: Stage,
     pub born: Time,
@@ -65,7 +68,9 @@ pub(super) struct Flow {
     pub queue: Option<u32>,
     /// The largest packet that it sends, if that is less than the interface's.
     pub packet_limit: Option<u16>,
-    /// What the peer's kernel had acknowledged when TCP was last asked.
+    /// The bytes that were written, and those that the peer's kernel had acknowledged when TCP was last asked. As
+    /// Linux has it, a dialer's SYN counts as one.
+    pub tcp_written: u64,
     pub tcp_acked: u64,
     pub said_bye: bool,
     /// The socket was full at the last write.
@@ -75,6 +80,12 @@ pub(super) struct Flow {
 }
 
 impl Flow {
+    /// What both ends call it: its dialer's serial, and which end that is. This end has the given `role`.
+    pub fn name(&self, role: Role) -> u32 {
+        let sender_dialled = self.peers_serial.is_none() == (role == Role::Sender);
+        self.peers_serial.unwrap_or(self.id.serial()) << 1 | u32::from(sender_dialled)
+    }
+
     pub fn is_open(&self) -> bool {
         self.stage == Stage::Open
     }
@@ -114,6 +125,7 @@ impl Flows {
         self.generation = self.generation.wrapping_add(1);
         self.slots[slot] = Some(Flow {
             id,
+            peers_serial: None,
             rail,
             stage,
             born: now,
@@ -124,6 +136,7 @@ impl Flows {
             is_elsewhere: false,
             queue: None,
             packet_limit: None,
+            tcp_written: (stage != Stage::Open).into(),
             tcp_acked: 0,
             said_bye: false,
             blocked: false,
@@ -145,6 +158,10 @@ impl Flows {
 
     pub fn get_mut(&mut self, id: FlowId) -> Option<&mut Flow> {
         self.slots.get_mut(id.slot())?.as_mut().filter(|flow| flow.id == id)
+    }
+
+    pub fn in_slot(&mut self, slot: usize) -> Option<&mut Flow> {
+        self.slots[slot].as_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Flow> + Clone {

@@ -27,6 +27,10 @@ impl FlowSet {
         self.0 |= 1 << flow.slot;
     }
 
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
     pub(super) fn pop(&mut self) -> Option<usize> {
         let slot = (self.0 != 0).then(|| self.0.trailing_zeros() as usize)?;
         self.0 &= self.0 - 1;

@@ -282,12 +282,13 @@ impl Sockets<Buffer> for ModelSockets<'_> {
         let (connection, kernel) = (self.connection(flow), &self.machine.kernel);
         let socket @ Socket { sender, .. } = &kernel.connections[connection].sockets[self.table.side];
         let min_round_trip = socket.connected.then_some(sender.round_trip.least);
+        let has_syn = socket.connected && kernel.connections[connection].dialer == self.table.side;
         TcpInfo {
             silence: kernel.silence(connection, self.table.side),
             blocked_for: (sender.unacked() == 0 && sender.unsent() > 0).then(|| kernel.now - socket.heard),
             min_round_trip,
             round_trip: sender.round_trip.smoothed,
-            acked: (sender.sent - sender.unacked()) as u64,
+            acked: (sender.sent - sender.unacked() + usize::from(has_syn)) as u64,
             path_mtu: Some(kernel.network.mtu as u32),
             is_loss_limited: min_round_trip >= Some(LONG_PATH)
                 && sender.transmitted > sender.sent + sender.mss,

@@ -202,7 +202,7 @@ impl<R: Region> Driver<R> {
         let (welcome, keys) = self.secret.welcome(bytes, self.protection, queue).expect("the hello is good");
         let id = self
             .endpoint
-            .handle_accepted(hello.rail.into(), now)
+            .handle_accepted(hello.rail.into(), hello.serial, now)
             .ok_or(Some(Welcome::UnknownComm.refusal()))?;
         self.flows.push(Flow::new(id, Stream::accepted(id, &welcome, keys, &self.pool)));
         Ok(id)

@@ -12,7 +12,7 @@ use crate::memory::Buffer;
 use crate::net::{Dial, Kernel, SocketOptions};
 use crate::program::Program;
 use crate::random::Random;
-use crate::scenario::{Incident, Scenario, Transport};
+use crate::scenario::{HOUR, Incident, Scenario, Transport};
 use crate::socket::{self, SocketEnd};
 
 enum End {
@@ -164,6 +164,13 @@ impl World {
         self
     }
 
+    pub fn run_until(mut self, is_reached: impl Fn(&Self) -> bool) -> Self {
+        while !is_reached(&self) {
+            assert!(self.step(HOUR), "stuck at {:?}", self.now());
+        }
+        self
+    }
+
     /// Runs until every rank has finished this many rounds, which must take less than `limit`.
     pub fn run_rounds(mut self, rounds: usize, limit: Time) -> Self {
         for rank in 0..self.ranks.len() {
@@ -280,7 +287,7 @@ impl World {
         (0..self.ends.len()).filter(|&end| self.rank_of(end) == rank).collect()
     }
 
-    fn suffer(&mut self, incident: Incident) {
+    pub fn suffer(&mut self, incident: Incident) {
         let (now, connections) = (self.now(), 0..self.kernel.connections.len());
         match incident {
             Incident::All(fault) => {

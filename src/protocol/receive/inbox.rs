@@ -1,5 +1,6 @@
 //! What the receiver keeps for each flow.
 
+use crate::protocol::flow_id::FlowSet;
 use crate::protocol::wire::frame::Frame;
 
 #[derive(Debug, Default)]
@@ -14,7 +15,12 @@ pub(in crate::protocol) struct Inbox {
     pub parked: bool,
     /// Since the last acknowledgement, a read has left the socket empty while no other flow was waiting.
     pub was_idle: bool,
-    pub ack_due: bool,
+    /// The flows whose acknowledgements it is to carry: its own, and any that asked aside.
+    pub acks_due: FlowSet,
+    /// The sender is blocked, and has asked on it to hear of the next receive.
+    pub awaits_post: bool,
+    /// The sender has offered it as the return flow, and sent no chunk on it since.
+    pub is_return: bool,
     pub bye_due: Option<Frame>,
     /// Frames that its writer has taken and not yet written.
     pub unwritten: usize,
@@ -22,12 +28,6 @@ pub(in crate::protocol) struct Inbox {
 
 impl Inbox {
     pub fn has_unsaid(&self) -> bool {
-        self.ack_due || self.bye_due.is_some() || self.unwritten > 0
-    }
-
-    pub(super) fn count(&mut self, payload: usize, wants_ack: bool) {
-        self.frames += 1;
-        self.bytes += payload as u64;
-        self.ack_due |= wants_ack;
+        !self.acks_due.is_empty() || self.bye_due.is_some() || self.unwritten > 0
     }
 }

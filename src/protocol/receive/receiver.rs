@@ -15,13 +15,14 @@ use super::arrivals::Arrivals;
 use crate::protocol::copy::Placement;
 use crate::protocol::failure::Failure;
 use crate::protocol::flow::{Flow, Flows};
-use crate::protocol::flow_id::FlowId;
+use crate::protocol::flow_id::{FlowId, FlowSet};
 use crate::protocol::host::{Region, Time};
-use crate::protocol::limits::{BULK, BYTE_WINDOW, EAGER_MAX, MAX_REQUESTS, MESSAGE_WINDOW};
+use crate::protocol::limits::{BULK, BYTE_WINDOW, MAX_REQUESTS, MESSAGE_WINDOW};
 use crate::protocol::pool::Block;
 use crate::protocol::send::budget::FlowBudget;
 use crate::protocol::tally::{Tally, Wait};
 use crate::protocol::wire::frame::{Ack, Chunk, Frame, MAX_FAN_IN, Oversize};
+use crate::protocol::wire::handshake::Role;
 
 /// A message waits in its socket for at most this long. Its send may be done, and a sender that is
 /// closing or exiting waits only a second to hear that it arrived.
@@ -48,6 +49,15 @@ struct Slot<R> {
     is_whole: bool,
     /// Chunks in blocks, and readers that have the buffer pinned.
     holds: u32,
+    /// Who is to hear when it and all before it are whole.
+    asker: Option<Asker>,
+}
+
+/// A flow that has asked for an acknowledgement.
+#[derive(Clone, Copy, Debug)]
+struct Asker {
+    flow: FlowId,
+    is_aside: bool,
 }
 
 /// A flow's right to write a chunk to its buffer.
@@ -81,12 +91,8 @@ pub(in crate::protocol) struct Receiver<R> {
     may_park: bool,
     /// One past the highest message seen.
     started: u64,
-    /// The sender has probed since the last post, so it may be waiting for its window to open.
-    sender_waits: bool,
-    /// A message has become whole whose send may not be done until it is acknowledged.
-    has_news: bool,
-    /// The flow on which the sender was last heard, which is the likeliest to work.
-    latest_flow: Option<FlowId>,
+    /// The latest flow that the sender has offered for the acknowledgements that it asks aside.
+    return_flow: Option<FlowId>,
     decompresses: bool,
     budget: Arc<FlowBudget>,
     is_busy: bool,
@@ -111,9 +117,7 @@ impl<R: Region> Receiver<R> {
             parking_ends: None,
             may_park: true,
             started: 0,
-            sender_waits: false,
-            has_news: false,
-            latest_flow: None,
+            return_flow: None,
             decompresses,
             budget,
             is_busy: false,
@@ -133,7 +137,12 @@ impl<R: Region> Receiver<R> {
         fits(size, region.size())?;
         slot.region = Some(region);
         self.early_bytes -= u64::from(size);
-        self.has_news |= std::mem::take(&mut self.sender_waits);
+        flows.each(|flow, dirty| {
+            if std::mem::take(&mut flow.inbox.awaits_post) {
+                flow.inbox.acks_due.insert(flow.id);
+                dirty.insert(flow.id);
+            }
+        });
         Ok(())
     }
 
@@ -187,7 +196,6 @@ impl<R: Region> Receiver<R> {
         is_compressed: bool,
         has_memory: bool,
     ) -> Result<Landing<R>, Failure> {
-        self.latest_flow = Some(flow.id);
         self.admit(chunk)?;
         if !self.is_missing(chunk) {
             return Ok(Landing::Nowhere);
@@ -261,18 +269,67 @@ impl<R: Region> Receiver<R> {
         self.claims.retain(|claim| claim.flow != id || claim.is_pinned);
     }
 
-    /// Takes a chunk that is intact, in its buffer or in `block`, or one that is not missing.
-    pub fn handle_chunk(&mut self, flow: &mut Flow, frame: &Frame, block: Option<Block>, tally: &mut Tally) {
-        let Some(chunk) = frame.chunk() else { return };
+    /// Takes a sender's frame. A chunk is intact, in its buffer or in `block`, or else is not missing.
+    pub fn handle_frame(
+        &mut self,
+        flows: &mut Flows,
+        id: FlowId,
+        frame: &Frame,
+        block: Option<Block>,
+        tally: &mut Tally,
+    ) {
+        let Some(flow) = flows.get_mut(id) else { return };
+        flow.inbox.frames += 1;
+        flow.inbox.bytes += frame.payload() as u64;
+        match *frame {
+            Frame::Data { chunk, wire_len, .. } => self.handle_chunk(flow, chunk, wire_len, block, tally),
+            Frame::Blocked { posted } => flow.inbox.awaits_post |= self.posted <= posted,
+            Frame::Return => (self.return_flow, flow.inbox.is_return) = (Some(id), true),
+            _ => {}
+        }
+        // Its own acknowledgement is the last on a return flow that has come to carry chunks.
+        if frame.chunk().is_some() && std::mem::take(&mut flow.inbox.is_return) {
+            flow.inbox.acks_due = FlowSet::default();
+            self.return_flow.take_if(|it| *it == id);
+            self.answer(Asker { flow: id, is_aside: false }, flows);
+        }
+        let ask = frame.ask();
+        let asker = Asker { flow: id, is_aside: ask.is_aside };
+        let awaited =
+            frame.chunk().filter(|it| ask.when_whole && it.message >= self.received && !self.stopped);
+        if let Some(chunk) = awaited {
+            self.slot(chunk.message).asker = Some(asker);
+        }
+        if ask.at_once || (ask.when_whole && awaited.is_none()) {
+            self.answer(asker, flows);
+        }
+    }
+
+    fn answer(&self, asker: Asker, flows: &mut Flows) {
+        let carrier = if asker.is_aside { self.return_flow } else { Some(asker.flow) };
+        if let Some(Flow { id, inbox, .. }) = carrier.and_then(|id| flows.get_mut(id)) {
+            inbox.acks_due.insert(asker.flow);
+            let id = *id;
+            flows.dirty.insert(id);
+        }
+    }
+
+    fn handle_chunk(
+        &mut self,
+        flow: &mut Flow,
+        chunk: Chunk,
+        wire_len: u32,
+        block: Option<Block>,
+        tally: &mut Tally,
+    ) {
         self.drop_claim(flow.id);
-        flow.inbox.count(frame.payload(), frame.wants_ack());
         if !self.is_missing(&chunk) {
-            flow.inbox.discarded += u64::from(chunk.len);
-            tally.resent_bytes += u64::from(chunk.len);
+            flow.inbox.discarded += u64::from(wire_len);
+            tally.resent_bytes += u64::from(wire_len);
             return;
         }
         self.progress += 1;
-        tally.saved_bytes += u64::from(chunk.len) - frame.payload() as u64;
+        tally.saved_bytes += u64::from(chunk.len - wire_len);
         let is_whole = self.arrivals.insert(&chunk);
         let slot = self.slot(chunk.message);
         slot.is_whole = is_whole;
@@ -280,12 +337,6 @@ impl<R: Region> Receiver<R> {
             slot.holds += 1;
             self.blocks.push_back((chunk, block));
         }
-    }
-
-    pub fn handle_probe(&mut self, flow: &mut Flow, filler: u32) {
-        self.latest_flow = Some(flow.id);
-        self.sender_waits = true;
-        flow.inbox.count(filler as usize, true);
     }
 
     /// The first block that can go to its buffer now: the receive is posted, and no reader is writing there.
@@ -315,12 +366,10 @@ impl<R: Region> Receiver<R> {
         if self.stopped {
             return;
         }
-        let first = self.received;
-        while let Some(Slot { size: Some(size), is_whole: true, .. }) =
+        while let Some(Slot { is_whole: true, asker, .. }) =
             self.slots.get((self.received - self.done) as usize)
         {
-            // One that was whole before its turn has had the answer that it asked for.
-            self.has_news |= *size as usize > if self.received > first { BULK } else { EAGER_MAX };
+            asker.inspect(|&asker| self.answer(asker, flows));
             self.received += 1;
         }
         while let Some(Slot { size: Some(size), .. }) =
@@ -331,35 +380,28 @@ impl<R: Region> Receiver<R> {
             tally.messages += 1;
             tally.bytes += u64::from(size);
         }
-        if std::mem::take(&mut self.has_news) {
-            let id =
-                self.latest_flow.filter(|&id| flows.get(id).is_some()).or_else(|| flows.find(Flow::is_open));
-            if let Some(flow) = id.and_then(|id| flows.get_mut(id)) {
-                flow.inbox.ack_due = true;
-                let id = flow.id;
-                flows.dirty.insert(id);
-            }
-        }
     }
 
     /// The next frame to write. An acknowledgement is made as late as possible, so that it is the newest.
-    pub fn poll_frame(&self, flow: &mut Flow) -> Option<Frame> {
-        let inbox = &mut flow.inbox;
-        // One that cannot be written yet must not be followed by more.
-        let frame = if inbox.unwritten == 0 && std::mem::take(&mut inbox.ack_due) {
-            let has_spare_time = std::mem::take(&mut inbox.was_idle) && self.decompresses;
-            let fan_in = self.budget.fan_in().min(MAX_FAN_IN.into()) as u8;
-            Frame::Ack(Ack {
-                frames: inbox.frames,
-                received: self.received,
-                posted: self.posted,
-                has_spare_time,
-                fan_in,
-            })
-        } else {
-            inbox.bye_due.take()?
+    pub fn poll_frame(&self, flows: &mut Flows, id: FlowId) -> Option<Frame> {
+        let frame = loop {
+            let inbox = &mut flows.get_mut(id)?.inbox;
+            // One that cannot be written yet must not be followed by more.
+            let Some(slot) = (inbox.unwritten == 0).then(|| inbox.acks_due.pop()).flatten() else {
+                break inbox.bye_due.take()?;
+            };
+            if let Some(asker) = flows.in_slot(slot) {
+                break Frame::Ack(Ack {
+                    aside_for: (asker.id != id).then(|| asker.name(Role::Receiver)),
+                    frames: asker.inbox.frames,
+                    received: self.received,
+                    posted: self.posted,
+                    has_spare_time: std::mem::take(&mut asker.inbox.was_idle) && self.decompresses,
+                    fan_in: self.budget.fan_in().min(MAX_FAN_IN.into()) as u8,
+                });
+            }
         };
-        inbox.unwritten += 1;
+        flows.get_mut(id)?.inbox.unwritten += 1;
         Some(frame)
     }
 
@@ -371,6 +413,7 @@ impl<R: Region> Receiver<R> {
                 size: None,
                 is_whole: false,
                 holds: 0,
+                asker: None,
             });
         }
         &mut self.slots[index]

@@ -6,8 +6,10 @@
 
 pub(super) mod budget;
 pub(super) mod compression;
+mod crossing;
 mod loss;
 pub(super) mod outbox;
+mod path_delay;
 pub(super) mod path_mtu;
 mod paths;
 pub(super) mod queue;

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::crossing::Crossing;
 use super::queue::Queue;
 use super::rate::Estimate;
 use crate::protocol::host::{Region, Time};
-use crate::protocol::wire::frame::{Chunk, Frame};
+use crate::protocol::wire::frame::{Ack, Ask, Chunk, Frame};
 use crate::protocol::wire::record::HEADER_BYTES;
 
 /// A peer paused for hours is probed for hours; only this many probes are remembered.
@@ -78,6 +79,7 @@ pub(in crate::protocol) struct Outbox {
     pub(super) met_queue: Option<bool>,
     /// Its writer waits to hear that the kernel has sent all that it holds.
     pub(super) awaits_drain: bool,
+    pub(super) crossing: Crossing,
     pub estimate: Estimate,
     /// The median rate of the flows on its rail.
     pub(super) typical_rate: f64,
@@ -167,9 +169,18 @@ impl Outbox {
     }
 
     pub fn take(&mut self) -> Option<Frame> {
-        let frame = self.entries.get(self.taken)?.frame;
+        let Entry { frame, number, .. } = *self.entries.get(self.taken)?;
         self.taken += 1;
+        self.crossing.handle_frame(&frame, number);
         Some(frame)
+    }
+
+    /// Takes back what the last frame asks, if it is a chunk that the writer has yet to take.
+    pub(super) fn withdraw_ask(&mut self) -> Ask {
+        match self.entries.range_mut(self.taken..).next_back() {
+            Some(Entry { frame: Frame::Data { ask, .. }, .. }) => std::mem::take(ask),
+            _ => Ask::default(),
+        }
     }
 
     /// Notes that the writer's next frame is with the kernel, as `size` bytes.
@@ -219,13 +230,18 @@ impl Outbox {
 
     pub(super) fn handle_ack<R: Region>(
         &mut self,
-        frames: u64,
+        ack: &Ack,
         queue: &mut Queue<R>,
         now: Time,
     ) -> Result<Option<Delivery>, &'static str> {
-        if frames > self.reported {
+        // One that comes aside may overtake the writer's report.
+        if ack.frames > if ack.aside_for.is_some() { self.frames } else { self.reported } {
             return Err("an acknowledgement of frames that were not sent");
         }
+        if ack.aside_for.is_none() {
+            self.crossing.handle_ack(ack);
+        }
+        let frames = ack.frames.min(self.reported);
         let (before, since) = (self.acked, self.waits().next().unwrap_or(now));
         let mut sent_at = None;
         while self.entries.front().is_some_and(|entry| entry.number <= frames) {
@@ -247,7 +263,7 @@ impl Outbox {
     pub(super) fn forget_received<R: Region>(&mut self, queue: &mut Queue<R>) -> u64 {
         let before = self.acked;
         while self.written > 0
-            && let Frame::Data { chunk, wants_ack: false, .. } = self.entries[0].frame
+            && let Frame::Data { chunk, ask: Ask { at_once: false, .. }, .. } = self.entries[0].frame
             && chunk.message < queue.received
         {
             self.pop(queue);

@@ -35,6 +35,8 @@ pub(in crate::protocol) struct PathMtu {
     /// New flows that stuck one after another, and the host's count when the first did.
     stuck: u32,
     full_packets: u64,
+    /// When that count was last found to have grown, which speaks for every flow that was stuck then.
+    others_passed_at: Option<Time>,
     /// Whether packets of the limit have arrived, and how many probes of a larger size have not since.
     limit_passes: bool,
     failed_raises: u32,
@@ -54,6 +56,7 @@ impl PathMtu {
             limit: None,
             stuck: 0,
             full_packets: 0,
+            others_passed_at: None,
             limit_passes: false,
             failed_raises: 0,
             next_raise,
@@ -96,7 +99,8 @@ impl PathMtu {
     pub fn handle_stuck(&mut self, flow: &Flow, tcp: &TcpInfo, now: Time) -> bool {
         let full_packets = self.full_packets();
         let others_pass = std::mem::replace(&mut self.full_packets, full_packets) != full_packets;
-        if others_pass || flow.outbox.met_queue == Some(true) {
+        self.others_passed_at = others_pass.then_some(now).or(self.others_passed_at);
+        if Some(flow.born) < self.others_passed_at || flow.outbox.met_queue == Some(true) {
             self.stuck = 0;
             return false;
         }

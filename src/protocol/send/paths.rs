@@ -31,6 +31,14 @@ pub(super) fn needs_replacing(flow: &Flow, now: Time) -> bool {
     flow.is_open() && (flow.silent || matches!(flow.outbox.standing, Standing::Benched { by } if now >= by))
 }
 
+/// Whether a rail's flows have been benched to the last, while another rail works.
+pub(super) fn is_outdone(flows: &Flows, rail: usize) -> bool {
+    let mut active = flows.iter().filter(|flow| flow.outbox.is_active()).peekable();
+    active.peek().is_some()
+        && active.all(|flow| flow.rail != rail)
+        && on_rail(flows, rail).any(|flow| flow.outbox.is_benched())
+}
+
 /// The comm's round trip is that of its best path.
 pub(super) fn round_trip(flows: &Flows) -> Option<Duration> {
     flows
@@ -100,8 +108,15 @@ pub(super) fn share_typical_rate(flows: &mut Flows, rail: usize) {
 }
 
 /// Makes `wanted` flows of a rail active, or as many as it has. An active flow keeps its place, since
-/// TCP has found its window, unless it is silent, or its packets are not of the size that a standby's are.
-pub(super) fn select(flows: &mut Flows, rail: usize, wanted: usize, packet_limit: Option<u16>) {
+/// TCP has found its window, unless it is silent, or its packets are not of the size that a standby's are. The
+/// `reserved` flow is taken only if there is no other.
+pub(super) fn select(
+    flows: &mut Flows,
+    rail: usize,
+    wanted: usize,
+    packet_limit: Option<u16>,
+    reserved: Option<FlowId>,
+) {
     let can_work = |flow: &Flow| {
         !flow.silent && !flow.outbox.is_on_probation() && size_of(flow.packet_limit) <= size_of(packet_limit)
     };
@@ -124,7 +139,9 @@ pub(super) fn select(flows: &mut Flows, rail: usize, wanted: usize, packet_limit
         let change = match active.clone().count() {
             count if count > wanted => active.clone().max_by_key(rank).map(|it| (it.id, Standing::Standby)),
             count if count < wanted => {
-                with(Standing::Standby).min_by_key(rank).map(|it| (it.id, Standing::Active))
+                let is_reserved = |it: &&Flow| Some(it.id) == reserved;
+                let next = with(Standing::Standby).filter(|it| count == 0 || !is_reserved(it));
+                next.min_by_key(|it| (is_reserved(it), rank(it))).map(|it| (it.id, Standing::Active))
             }
             _ => None,
         };

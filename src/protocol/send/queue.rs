@@ -184,8 +184,13 @@ impl<R: Region> Queue<R> {
     /// message back, or there was no memory to copy the oldest send.
     pub fn waits_for_news(&self) -> bool {
         let lacks_copy = |message: &Message<R>| matches!(message.replay, Replay::Tried) && message.pins == 0;
-        self.admitted < self.posted().min(self.limit)
+        self.blocked_at().is_some()
             || (self.done < self.admitted.min(self.limit) && lacks_copy(self.message(self.done)))
+    }
+
+    /// The receives that are known to be posted, if flow control holds a message back.
+    pub fn blocked_at(&self) -> Option<u64> {
+        (self.admitted < self.posted().min(self.limit)).then_some(self.peer_posted)
     }
 
     /// Whether the oldest message that has yet to arrive has, for all that is known, no receive. It may
@@ -298,15 +303,14 @@ impl<R: Region> Queue<R> {
         self.resends.first().copied().or(fresh).filter(|chunk| chunk.message < self.limit)
     }
 
-    pub fn is_resend(&self, chunk: &Chunk) -> bool {
-        self.resends.contains(chunk)
+    /// Whether [`peek`](Self::peek) shows a resend.
+    pub fn has_resend(&self) -> bool {
+        !self.resends.is_empty()
     }
 
-    /// Hands out what [`peek`](Self::peek) showed, and says whether it is a resend. A new chunk is cut to
-    /// about `most` bytes.
-    pub fn take(&mut self, mut chunk: Chunk, most: u32) -> (Chunk, bool) {
-        let is_resend = self.resends.remove(&chunk);
-        if !is_resend {
+    /// Hands out what [`peek`](Self::peek) showed. A new chunk is cut to about `most` bytes.
+    pub fn take(&mut self, mut chunk: Chunk, most: u32) -> Chunk {
+        if self.resends.pop_first().is_none() {
             // Even pieces, so that no message ends in a sliver.
             let pieces = chunk.len.div_ceil(most.next_multiple_of(CHUNK_ALIGNMENT)).max(1);
             chunk.len = chunk.len.min(chunk.len.div_ceil(pieces).next_multiple_of(CHUNK_ALIGNMENT));
@@ -319,7 +323,7 @@ impl<R: Region> Queue<R> {
         let message = self.message_mut(chunk.message);
         message.unwritten += 1;
         message.unsent += 1;
-        (chunk, is_resend)
+        chunk
     }
 
     pub fn requeue(&mut self, chunk: &Chunk) {

@@ -9,10 +9,10 @@ use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::host::{Region, Time};
 use crate::protocol::limits::{BULK, EAGER_MAX, MAX_CHUNK, MESSAGE_WINDOW};
 use crate::protocol::tally::Tally;
-use crate::protocol::wire::frame::{Chunk, Frame};
+use crate::protocol::wire::frame::{Ask, Chunk, Frame};
 
 /// A chunk takes about this long, which is how soon a late flow shows.
-const CHUNK_TIME: Duration = Duration::from_millis(2);
+pub(super) const CHUNK_TIME: Duration = Duration::from_millis(2);
 /// One of TCP's largest segments. Below it, acknowledgements cost more than finer balance gains.
 pub(super) const MIN_CHUNK: u32 = 64 << 10;
 /// Work that takes a flow less than this is not worth a stripe or an acknowledgement of its own: no timer
@@ -35,6 +35,9 @@ const UNASKED_BYTES: u64 = 256 << 10;
 pub(super) struct Scheduler {
     /// Sent since a chunk last asked for an acknowledgement.
     unasked_chunks: u64,
+    /// A chunk has asked for nothing, so the last to arrive may be one that draws no acknowledgement.
+    has_unasked: bool,
+    pub asks_aside: bool,
     /// What a flow of the interface is known to carry on its own, in bytes a second.
     pub flow_rate: f64,
     pub round_trip: Duration,
@@ -60,26 +63,41 @@ impl Scheduler {
         while let Some(rest) = queue.peek() {
             let active = flows.iter().filter(|flow| flow.outbox.is_active());
             let stripe = rest.total.div_ceil(active.clone().count().max(self.threads).max(1) as u32);
-            let flow = if rest.total <= RIDES_ALONG && !queue.is_resend(&rest) {
+            let is_resend = queue.has_resend();
+            let rides_along = rest.total <= RIDES_ALONG && !is_resend;
+            let flow = if rides_along {
                 active.max_by_key(|flow| (flow.outbox.used_at, flow.outbox.unwritten()))
             } else {
                 self.earliest(active, stripe, rest.len)
             };
             let Some(flow) = flow else { return };
-            let (chunk, is_resend) = queue.take(rest, self.chunk_size(flow, stripe));
-            // A comm's window of messages stays open only if one is acknowledged now and then.
-            self.unasked_chunks += 1;
-            let wants_ack =
-                is_resend || self.unasked_chunks >= MESSAGE_WINDOW / 3 || self.needs_ack(flow, &chunk);
-            if wants_ack {
-                self.unasked_chunks = 0;
-            }
+            let chunk = queue.take(rest, self.chunk_size(flow, stripe));
+            let (id, mut ask) = (flow.id, self.ask(flow, &chunk, is_resend));
             if is_resend {
                 tally.resent_bytes += u64::from(chunk.len);
             }
-            let id = flow.id;
-            flows.get_mut(id).into_iter().for_each(|flow| flow.outbox.used_at = now);
-            flows.send(id, Frame::Data { chunk, wire_len: chunk.len, wants_ack }, now);
+            if let Some(Flow { outbox, .. }) = flows.get_mut(id) {
+                outbox.used_at = now;
+                // An acknowledgement of the chunk before could cross it, and would keep its send waiting.
+                let before = if rides_along { outbox.withdraw_ask() } else { Ask::default() };
+                (ask.at_once, ask.when_whole) =
+                    (ask.at_once || before.at_once, ask.when_whole || before.when_whole);
+            }
+            flows.send(id, Frame::Data { chunk, wire_len: chunk.len, ask }, now);
+        }
+    }
+
+    fn ask(&mut self, flow: &Flow, chunk: &Chunk, is_resend: bool) -> Ask {
+        // A comm's window of messages stays open only if one is acknowledged now and then.
+        let at_once =
+            is_resend || self.unasked_chunks + 1 >= MESSAGE_WINDOW / 3 || self.needs_ack(flow, chunk);
+        self.unasked_chunks = if at_once { 0 } else { self.unasked_chunks + 1 };
+        self.has_unasked |= !at_once;
+        let ends_large = !is_resend && chunk.is_last() && chunk.total as usize > self.largest_eager();
+        Ask {
+            at_once,
+            when_whole: ends_large && std::mem::take(&mut self.has_unasked),
+            is_aside: self.asks_aside,
         }
     }
 
@@ -100,7 +118,7 @@ impl Scheduler {
     }
 
     /// An acknowledgement would double the cost of a small message, and add a sixth to that of a chunk on a
-    /// fast flow. The receiver sends one anyway when a message above [`EAGER_MAX`] is whole.
+    /// fast flow. A large message gets one anyway when it is whole.
     fn needs_ack(&self, flow: &Flow, chunk: &Chunk) -> bool {
         let (size, unasked) = (chunk.total as usize, flow.outbox.unasked() + u64::from(chunk.len));
         if size <= self.largest_eager() {

@@ -252,8 +252,8 @@ impl<R: Region> Endpoint<R> {
         self.life == Life::Over
     }
 
-    /// Takes a flow that the peer dialled.
-    pub fn handle_accepted(&mut self, rail: usize, now: Time) -> Option<FlowId> {
+    /// Takes a flow that the peer dialled, with the rail and serial of its hello.
+    pub fn handle_accepted(&mut self, rail: usize, serial: u32, now: Time) -> Option<FlowId> {
         if matches!(self.life, Life::Answering { .. } | Life::Over) {
             return None;
         }
@@ -262,7 +262,8 @@ impl<R: Region> Endpoint<R> {
         }
         let rail = rail % self.dialer.rails();
         let id = self.flows.add(rail, Stage::Open, now);
-        self.flows.get_mut(id)?.is_ping = true;
+        let flow = self.flows.get_mut(id)?;
+        (flow.is_ping, flow.peers_serial) = (true, Some(serial));
         self.opened(id, rail, None, now);
         self.settle(Ok(()), now);
         self.flows.get(id).map(|flow| flow.id)

@@ -85,7 +85,9 @@ impl<R: Region> Endpoint<R> {
         is_intact: bool,
         now: Time,
     ) {
-        let Some(flow) = self.flows.get_mut(id) else { return };
+        if !self.has_flow(id) {
+            return;
+        }
         let result = match (&mut self.side, frame) {
             // The sender pads a frame whose chunk it knows to have arrived, so only a missing one is judged.
             (Side::Receiver(receiver), Frame::Data { chunk, .. })
@@ -93,12 +95,11 @@ impl<R: Region> Endpoint<R> {
             {
                 return self.handle_damage(id, now);
             }
-            (Side::Receiver(receiver), Frame::Data { .. }) => {
-                receiver.handle_chunk(flow, &frame, block, &mut self.tally);
-                Ok(())
-            }
-            (Side::Receiver(receiver), Frame::Probe { filler }) => {
-                receiver.handle_probe(flow, filler);
+            (
+                Side::Receiver(receiver),
+                Frame::Data { .. } | Frame::Probe { .. } | Frame::Blocked { .. } | Frame::Return,
+            ) => {
+                receiver.handle_frame(&mut self.flows, id, &frame, block, &mut self.tally);
                 Ok(())
             }
             (Side::Sender(sender), Frame::Ack(ack)) => {
@@ -143,9 +144,6 @@ impl<R: Region> Endpoint<R> {
             if count > 0 {
                 flow.heard = now;
                 flow.silent = false;
-            }
-            if flow.inbox.ack_due {
-                self.flows.dirty.insert(id);
             }
         }
         self.settle(Ok(()), now);

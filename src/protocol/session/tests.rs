@@ -8,7 +8,7 @@ use super::*;
 use crate::protocol::host::Host;
 use crate::protocol::pool::Pool;
 use crate::protocol::send::queue::Queue;
-use crate::protocol::wire::frame::{Chunk, Frame};
+use crate::protocol::wire::frame::{Ask, Chunk, Frame};
 
 const MIB: usize = 1 << 20;
 
@@ -49,7 +49,7 @@ fn receiver() -> (Endpoint<Zeros>, FlowId) {
         peer_host: Arc::default(),
     };
     let mut endpoint = Endpoint::new(setup, Time::ZERO);
-    let flow = endpoint.handle_accepted(0, Time::ZERO).unwrap();
+    let flow = endpoint.handle_accepted(0, 0, Time::ZERO).unwrap();
     (endpoint, flow)
 }
 
@@ -72,7 +72,7 @@ fn a_receiver_dials_a_peer_that_has_left_only_for_a_message_that_has_not_arrived
     let (mut endpoint, flow) = receiver();
     let chunk = Chunk { message: 0, offset: 0, len: 8, total: 8 };
     endpoint.landing(flow, &chunk, false, true, now);
-    let frame = Frame::Data { chunk, wire_len: 8, wants_ack: false };
+    let frame = Frame::Data { chunk, wire_len: 8, ask: Ask::default() };
     endpoint.handle_frame(flow, frame, Some(pool.take(8)), true, now);
     endpoint.handle_loss(flow, Loss::Broken, now);
 
@@ -90,7 +90,7 @@ fn sent(count: usize, size: usize) -> Queue<Zeros> {
     (0..count).for_each(|_| queue.post(Zeros(size)));
     queue.admit();
     while let Some(rest) = queue.peek() {
-        let (chunk, _) = queue.take(rest, MIB as u32);
+        let chunk = queue.take(rest, MIB as u32);
         queue.handle_written(&chunk);
         queue.handle_sent(&chunk);
     }

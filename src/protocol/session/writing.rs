@@ -13,10 +13,10 @@ use crate::protocol::wire::frame::{Chunk, Frame};
 impl<R: Region> Endpoint<R> {
     /// The next frame of an open flow, and whether to try compressing it.
     pub(in crate::protocol) fn poll_frame(&mut self, id: FlowId) -> Option<(Frame, bool)> {
-        let flow = self.flows.get_mut(id)?;
         match &mut self.side {
-            Side::Receiver(receiver) => Some((receiver.poll_frame(flow)?, false)),
+            Side::Receiver(receiver) => Some((receiver.poll_frame(&mut self.flows, id)?, false)),
             Side::Sender(sender) => {
+                let flow = self.flows.get_mut(id)?;
                 let frame = flow.outbox.take()?;
                 Some((frame, frame.chunk().is_some_and(|chunk| sender.should_compress(&chunk, flow))))
             }
@@ -74,6 +74,7 @@ impl<R: Region> Endpoint<R> {
     ) {
         if let Some(flow) = self.flows.get_mut(id) {
             flow.blocked = is_full;
+            flow.tcp_written += count as u64;
             if count > 0 && matches!(flow.stage, Stage::Dialing { .. }) {
                 flow.stage = Stage::Greeting;
             }

@@ -210,8 +210,8 @@ impl<R: Region> Outgoing<R> {
                 read(source, &chunk, Records::checksum)
             }
             // It arrived on another flow while it waited. The frame stays, since acknowledgements count it.
-            (Some(_), None, None) => {
-                self.frame = Frame::Probe { filler: 0 };
+            (Some(chunk), None, None) => {
+                self.frame = Frame::Data { chunk, wire_len: 0, ask: self.frame.ask() };
                 Check::default()
             }
             _ => Check::default(),

@@ -14,6 +14,9 @@ const DATA: u8 = 1;
 const PROBE: u8 = 2;
 const ACK: u8 = 3;
 const BYE: u8 = 4;
+const BLOCKED: u8 = 5;
+const RETURN: u8 = 6;
+const ACK_ASIDE: u8 = 7;
 /// Counts of messages and frames take this many bytes, which last nine years at a million a second.
 const COUNT_BYTES: usize = 6;
 
@@ -27,10 +30,22 @@ pub struct Chunk {
     pub total: u32,
 }
 
+/// When a chunk is to be acknowledged, and where. A receiver writes no [`Ack`] that was not asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ask {
+    pub at_once: bool,
+    /// Once its message and all before it are whole.
+    pub when_whole: bool,
+    /// On the flow of the latest [`Frame::Return`], and never on the chunk's own.
+    pub is_aside: bool,
+}
+
 /// The receiver's whole state. Every count only grows, so a later one makes up for a lost one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ack {
-    /// Frames that arrived intact on the flow that carries this one.
+    /// The name of the flow that asked, if that is not the one that carries this.
+    pub aside_for: Option<u32>,
+    /// Frames that arrived intact on the flow that asked.
     pub frames: u64,
     /// Messages that have arrived whole, with none missing before them.
     pub received: u64,
@@ -55,12 +70,18 @@ pub enum Frame {
     Data {
         chunk: Chunk,
         wire_len: u32,
-        wants_ack: bool,
+        ask: Ask,
     },
     /// Asks for an [`Ack`] once `filler` bytes, which test the flow, have been read.
     Probe {
         filler: u32,
     },
+    /// Asks for an [`Ack`], and for another when more than this many receives are posted, unless they are already.
+    Blocked {
+        posted: u64,
+    },
+    /// Asks for an [`Ack`], and offers its flow for those that are asked aside.
+    Return,
     Ack(Ack),
     /// The writer has closed its comm, or has seen that its peer did.
     Bye {
@@ -72,13 +93,19 @@ pub enum Frame {
 impl Frame {
     pub fn encode(&self) -> [u8; FIELD_BYTES] {
         let (kind, flags, count, words) = match *self {
-            Self::Data { chunk, wire_len, wants_ack } => {
-                (DATA, wants_ack.into(), chunk.message, [chunk.total, chunk.offset, chunk.len, wire_len])
+            Self::Data { chunk, wire_len, ask } => {
+                let flags =
+                    u8::from(ask.at_once) | u8::from(ask.when_whole) << 1 | u8::from(ask.is_aside) << 2;
+                (DATA, flags, chunk.message, [chunk.total, chunk.offset, chunk.len, wire_len])
             }
             Self::Probe { filler } => (PROBE, 0, 0, [0, 0, 0, filler]),
-            Self::Ack(Ack { frames, received, posted, has_spare_time, fan_in }) => {
-                let words = [received, received >> u32::BITS, posted, posted >> u32::BITS];
-                (ACK, fan_in << 1 | u8::from(has_spare_time), frames, words.map(|word| word as u32))
+            Self::Blocked { posted } => (BLOCKED, 0, posted, [0; _]),
+            Self::Return => (RETURN, 0, 0, [0; _]),
+            Self::Ack(Ack { aside_for, frames, received, posted, has_spare_time, fan_in }) => {
+                let counts = u128::from(received) | u128::from(posted) << (8 * COUNT_BYTES);
+                let [low, middle, high] = [0, 1, 2].map(|word| (counts >> (word * u32::BITS)) as u32);
+                let (kind, name) = aside_for.map_or((ACK, 0), |name| (ACK_ASIDE, name));
+                (kind, fan_in << 1 | u8::from(has_spare_time), frames, [low, middle, high, name])
             }
             Self::Bye { received, oversize } => {
                 let Oversize { sent, room } = oversize.unwrap_or(Oversize { sent: 0, room: 0 });
@@ -94,22 +121,26 @@ impl Frame {
 
     /// Checks all that can be checked without the comm's state; the error says what is wrong.
     pub fn decode(fields: &[u8; FIELD_BYTES]) -> Result<Self, &'static str> {
-        let (long, flag) = (|at| u64::from_le_bytes(get(fields, at)), fields[1] & 1 != 0);
-        let count = long(0) >> (u64::BITS - u8::BITS * COUNT_BYTES as u32);
+        let count_at = |at| u64::from_le_bytes(get(fields, at)) & ((1 << (8 * COUNT_BYTES)) - 1);
+        let (count, flag) = (count_at(2), |bit: u8| fields[1] >> bit & 1 != 0);
         let words = [8, 12, 16, 20].map(|at| u32::from_le_bytes(get(fields, at)));
         match (fields[0], words) {
             (DATA, [.., len, wire_len]) if wire_len > len => Err("a payload longer than its chunk"),
             (DATA, [total, offset, len, wire_len]) => {
                 let chunk = Chunk { message: count, offset, len, total }.checked()?;
-                Ok(Self::Data { chunk, wire_len, wants_ack: flag })
+                let ask = Ask { at_once: flag(0), when_whole: flag(1), is_aside: flag(2) };
+                Ok(Self::Data { chunk, wire_len, ask })
             }
             (PROBE, [.., filler]) if filler as usize > MAX_CHUNK => Err("an oversized probe"),
             (PROBE, [.., filler]) => Ok(Self::Probe { filler }),
-            (ACK, _) => Ok(Self::Ack(Ack {
+            (BLOCKED, _) => Ok(Self::Blocked { posted: count }),
+            (RETURN, _) => Ok(Self::Return),
+            (kind @ (ACK | ACK_ASIDE), [.., name]) => Ok(Self::Ack(Ack {
+                aside_for: (kind == ACK_ASIDE).then_some(name),
                 frames: count,
-                received: long(8),
-                posted: long(16),
-                has_spare_time: flag,
+                received: count_at(8),
+                posted: count_at(8 + COUNT_BYTES),
+                has_spare_time: flag(0),
                 fan_in: fields[1] >> 1,
             })),
             (BYE, [sent, room, ..]) => {
@@ -123,7 +154,7 @@ impl Frame {
     pub fn payload(&self) -> usize {
         match *self {
             Self::Data { wire_len: len, .. } | Self::Probe { filler: len } => len as usize,
-            Self::Ack(_) | Self::Bye { .. } => 0,
+            _ => 0,
         }
     }
 
@@ -131,9 +162,21 @@ impl Frame {
         if let Self::Data { chunk, .. } = *self { Some(chunk) } else { None }
     }
 
-    pub fn wants_ack(&self) -> bool {
-        matches!(self, Self::Probe { .. } | Self::Data { wants_ack: true, .. })
+    pub fn ask(&self) -> Ask {
+        match *self {
+            Self::Data { ask, .. } => ask,
+            Self::Probe { .. } | Self::Blocked { .. } | Self::Return => Ask::AT_ONCE,
+            Self::Ack(_) | Self::Bye { .. } => Ask::default(),
+        }
     }
+
+    pub fn wants_ack(&self) -> bool {
+        self.ask().at_once
+    }
+}
+
+impl Ask {
+    pub const AT_ONCE: Self = Self { at_once: true, when_whole: false, is_aside: false };
 }
 
 impl Chunk {
@@ -174,15 +217,23 @@ mod tests {
     const CHUNK: Chunk = Chunk { message: 0x0102, total: 0x3000, offset: 0x1000, len: 0x2000 };
 
     fn data(chunk: Chunk) -> Frame {
-        Frame::Data { chunk, wire_len: chunk.len, wants_ack: true }
+        Frame::Data { chunk, wire_len: chunk.len, ask: Ask::AT_ONCE }
     }
 
     #[test]
     fn the_layout_is_fixed() {
-        let compressed = Frame::Data { chunk: CHUNK, wire_len: 9, wants_ack: true };
-        assert_eq!(&compressed.encode(), b"\x01\x01\x02\x01\0\0\0\0\0\x30\0\0\0\x10\0\0\0\x20\0\0\x09\0\0\0");
-        let ack = Frame::Ack(Ack { frames: 1, received: 2, posted: 3, has_spare_time: false, fan_in: 2 });
-        assert_eq!(&ack.encode(), b"\x03\x04\x01\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0");
+        let compressed =
+            Frame::Data { chunk: CHUNK, wire_len: 9, ask: Ask { is_aside: true, ..Ask::AT_ONCE } };
+        assert_eq!(&compressed.encode(), b"\x01\x05\x02\x01\0\0\0\0\0\x30\0\0\0\x10\0\0\0\x20\0\0\x09\0\0\0");
+        let ack = Frame::Ack(Ack {
+            aside_for: Some(9),
+            frames: 1,
+            received: 2,
+            posted: 3,
+            has_spare_time: false,
+            fan_in: 2,
+        });
+        assert_eq!(&ack.encode(), b"\x07\x04\x01\0\0\0\0\0\x02\0\0\0\0\0\x03\0\0\0\0\0\x09\0\0\0");
     }
 
     #[test]
@@ -192,7 +243,11 @@ mod tests {
             data(CHUNK),
             data(Chunk { message: large, total: 0, offset: 0, len: 0 }),
             Frame::Probe { filler: MAX_CHUNK as u32 },
+            Frame::Data { chunk: CHUNK, wire_len: 0, ask: Ask { when_whole: true, ..Ask::default() } },
+            Frame::Blocked { posted: large },
+            Frame::Return,
             Frame::Ack(Ack {
+                aside_for: None,
                 frames: large,
                 received: large - 1,
                 posted: large - 2,
@@ -216,7 +271,7 @@ mod tests {
             data(Chunk { offset: u32::MAX, ..CHUNK }),
             data(Chunk { total: u32::MAX, offset: 0, len: 0x1000, ..CHUNK }),
             data(Chunk { total: 1 << 30, offset: 0, len: MAX_CHUNK as u32 + 0x1000, ..CHUNK }),
-            Frame::Data { chunk: CHUNK, wire_len: CHUNK.len + 1, wants_ack: false },
+            Frame::Data { chunk: CHUNK, wire_len: CHUNK.len + 1, ask: Ask::default() },
             Frame::Probe { filler: MAX_CHUNK as u32 + 1 },
         ] {
             assert!(Frame::decode(&frame.encode()).is_err(), "{frame:?}");

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nccl_net_braid::protocol::wire::frame::{Chunk, Frame};
+use nccl_net_braid::protocol::wire::frame::{Ask, Chunk, Frame};
 use nccl_net_braid::protocol::{FlowId, MAX_CHUNK, POOL_BYTES, Pool, Role, Time};
 
 use crate::hollow::{Hollow, HollowEnd};
@@ -21,7 +21,7 @@ fn send(end: &mut HollowEnd, flow: usize, message: u64, size: usize) -> FlowId {
     let socket = &mut end.sockets.open[flow];
     for offset in (0..size as u32).step_by(MAX_CHUNK) {
         let chunk = Chunk { message, total: size as u32, offset, len: MAX_CHUNK as u32 };
-        socket.receive(&Frame::Data { chunk, wire_len: chunk.len, wants_ack: true }.encode(), MAX_CHUNK);
+        socket.receive(&Frame::Data { chunk, wire_len: chunk.len, ask: Ask::AT_ONCE }.encode(), MAX_CHUNK);
     }
     socket.flow
 }

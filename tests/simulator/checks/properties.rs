@@ -93,6 +93,22 @@ fn an_abort_or_an_exit_ends_the_other_side_and_damages_nothing() {
     });
 }
 
+/// With no close and no exit handler, as after `_exit`. An acknowledgement then resets a flow, and what the network
+/// has lost of it is gone.
+#[test]
+fn a_sender_that_ends_the_moment_that_its_sends_are_done_loses_none() {
+    for_each_seed(SEEDS, |seed| {
+        let mut random = Random(!seed);
+        let mut scenario = random_scenario(seed, &mut random);
+        (scenario.faults, scenario.incidents) = Default::default();
+        scenario.network.loss = random.pick(&[0.0, 0.005, 0.05]);
+        let mut world = World::new(scenario).run_until(|world| world.callers[SENDER].unfinished() == 0);
+        world.suffer(Incident::Exit { rank: SENDER });
+        let world = world.run(HOUR);
+        assert_eq!(world.callers[RECEIVER].unfinished(), 0, "{}", world.kernel.describe());
+    });
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let run = || World::survive(random_scenario(5, &mut Random(5))).callers[RECEIVER].done_at.clone();

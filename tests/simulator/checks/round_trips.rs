@@ -5,7 +5,7 @@ use std::time::Duration;
 use nccl_net_braid::protocol::BULK;
 use nccl_net_braid::protocol::wire::record::HEADER_BYTES;
 
-use crate::fabrics::round_time;
+use crate::fabrics::{mean_round_time, round_time};
 use crate::net::{Change, Network};
 use crate::random::{Random, for_each_seed};
 use crate::scenario::{HOUR, Incident, RECEIVER, SENDER, Scenario, Transport, clean, ms, us};
@@ -62,7 +62,7 @@ fn a_long_path_costs_no_more_round_trips_than_on_socket() {
             let [socket, braid] = [Transport::Socket(1), Transport::Braid].map(|transport| {
                 let scenario =
                     Scenario::new(long_path(round_trip), Workload::new(ranks, 2).all_reduce(bytes));
-                round_time(Scenario { transport, ..scenario }, 10, 9).0
+                mean_round_time(Scenario { transport, ..scenario }).0
             });
             let case = format!("{bytes} bytes on {ranks} ranks, {round_trip:?} apart");
             assert!(braid < socket + round_trip / 4, "{case}: {braid:?} against {socket:?}");
@@ -104,12 +104,13 @@ fn nccls_window_does_not_limit_a_long_path() {
 
 #[test]
 fn a_send_is_done_before_its_acknowledgement_unless_it_went_without_a_copy() {
-    let script = [Message::of(128 * KIB)];
+    // The first opens the flows.
+    let script = [ms(0), ms(5000)].map(|pause| Message { pauses: [pause, ms(0)], ..Message::of(128 * KIB) });
     for zero_copy in [false, true] {
         let world =
             World::new(Scenario { network: long_path(ms(60)), zero_copy, ..Scenario::stream(&script) })
                 .run(HOUR);
-        let [sent, received] = [SENDER, RECEIVER].map(|end| world.callers[end].done_at[0]);
+        let [sent, received] = [SENDER, RECEIVER].map(|end| world.callers[end].done_at[1]);
         assert_eq!(sent > received, zero_copy, "done at {sent:?}, received at {received:?}");
     }
 }

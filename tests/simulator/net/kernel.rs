@@ -518,7 +518,14 @@ impl Kernel {
                     receiver.handle_read(receiver.readable(), sender.mss, sender.round_trip.smoothed, now);
                 self.send(Packet { connection, side, kind: Kind::Ack(update.unwrap_or(ack)) });
             }
-            Kind::Data(_) if socket.closed || socket.error.is_some() => self.cut(connection, 1 - side),
+            Kind::Data(_) if socket.error.is_some() || (socket.closed && !socket.finishing) => {
+                self.cut(connection, 1 - side)
+            }
+            // New bytes reset a closed socket, which then resends nothing. A duplicate is only acknowledged.
+            Kind::Data(data) if socket.closed && data.offset + data.len > socket.receiver.arrived => {
+                socket.finishing = false;
+                self.cut(connection, 1 - side)
+            }
             Kind::Data(data) => {
                 let before = socket.receiver.arrived;
                 let ack = socket.receiver.handle_data(data);

@@ -1,5 +1,6 @@
 //! Joins a comm's queue of sends to its flows.
 
+mod return_flow;
 mod review;
 
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::time::Duration;
 use super::budget::{FlowBudget, Report, Share};
 use super::compression::{Compression, Compressor};
 use super::loss::LossDetector;
+use super::path_delay::PathDelay;
 use super::path_mtu::{HANDSHAKE_BYTES, PathMtu, PeerHost, size_of};
 use super::paths;
 use super::queue::Queue;
@@ -24,6 +26,7 @@ use crate::protocol::host::{Region, Time};
 use crate::protocol::limits::BULK;
 use crate::protocol::tally::{Tally, Wait};
 use crate::protocol::wire::frame::{Ack, Chunk, Frame};
+use crate::protocol::wire::handshake::Role;
 
 /// A send is copied only if its acknowledgement takes longer than this, which is more than any rack's
 /// round trip, and longer than a copy at [`COPY_RATE`] bytes a second.
@@ -54,6 +57,7 @@ pub(in crate::protocol) struct Sender<R> {
     scheduler: Scheduler,
     loss: LossDetector,
     spare: Spare,
+    return_flow: Option<FlowId>,
     budget: Arc<FlowBudget>,
     share: Share,
     /// What the next [`Report`] will say of bytes and of writing, and when it is due.
@@ -68,11 +72,10 @@ pub(in crate::protocol) struct Sender<R> {
     is_loss_limited: bool,
     /// How many flows each rail should have.
     wanted: usize,
-    /// The shortest that TCP has measured, and until when it is believed.
-    min_round_trip: Duration,
-    min_round_trip_until: Time,
+    path: PathDelay,
     in_doubt: bool,
     is_held_up: bool,
+    held_up_at: Option<Time>,
     /// The receiver has owed news for longer than a probe's timeout, though TCP has delivered all it can.
     is_receiver_late: bool,
     /// When the receiver last had news, or the sender began to need some.
@@ -102,6 +105,7 @@ impl<R: Region> Sender<R> {
             scheduler: Scheduler::default(),
             loss: LossDetector::new(budget.clone()),
             spare: Spare::default(),
+            return_flow: None,
             budget,
             share: Share::default(),
             unreported: 0,
@@ -114,10 +118,10 @@ impl<R: Region> Sender<R> {
             fan_in: 0,
             is_loss_limited: false,
             wanted: 1,
-            min_round_trip: Duration::ZERO,
-            min_round_trip_until: Time::ZERO,
+            path: PathDelay::default(),
             in_doubt: false,
             is_held_up: false,
+            held_up_at: None,
             is_receiver_late: false,
             news_at: Time::ZERO,
             asked_at: None,
@@ -151,6 +155,7 @@ impl<R: Region> Sender<R> {
 
     /// Hands out whatever can now be sent. Returns the latest that the next review may be.
     pub fn pump(&mut self, flows: &mut Flows, tally: &mut Tally, now: Time) -> Option<Time> {
+        self.scheduler.asks_aside = self.may_ask_aside(flows, now);
         self.scheduler.schedule(&mut self.queue, flows, tally, now);
         self.queue.complete();
         if self.queue.waits_for_news() && self.asked_at.is_none() {
@@ -197,7 +202,7 @@ impl<R: Region> Sender<R> {
                 round_trip,
                 threads: self.threads,
                 least_flows: if self.is_loss_limited { LOSSY_PATH_FLOWS } else { 1 },
-                min_round_trip: self.min_round_trip,
+                min_round_trip: self.path.round_trip,
                 fan_in: self.fan_in,
             };
             self.budget.update(&mut self.share, report, now);
@@ -216,7 +221,7 @@ impl<R: Region> Sender<R> {
     fn wants_copy(&self, flows: &Flows) -> bool {
         self.queue.next_to_keep().is_some_and(|size| {
             let is_far =
-                || self.min_round_trip > SHORT_PATH.max(Duration::from_secs_f64(size as f64 / COPY_RATE));
+                || self.path.round_trip > SHORT_PATH.max(Duration::from_secs_f64(size as f64 / COPY_RATE));
             size <= self.scheduler.largest_eager()
                 || self.is_receiver_late
                 || (is_far() && !self.has_deep_queue() && self.queue.peek().is_none() && {
@@ -226,12 +231,21 @@ impl<R: Region> Sender<R> {
     }
 
     fn has_deep_queue(&self) -> bool {
-        let deep = |rate: f64| DEEP_QUEUE * rate * self.min_round_trip.as_secs_f64();
+        let deep = |rate: f64| DEEP_QUEUE * rate * self.path.round_trip.as_secs_f64();
         self.share.queueing_rate.is_some_and(|rate| self.queue.bytes_behind_oldest() as f64 > deep(rate))
     }
 
     pub fn poll_copy(&mut self, flows: &Flows) -> Option<CopyJob<R>> {
-        self.queue.poll_copy(self.wants_copy(flows))
+        self.queue.poll_copy(self.wants_copy(flows) && !self.holds_last_send(flows))
+    }
+
+    /// Once all its sends are done, a process may end with no warning. So the last waits while an acknowledgement
+    /// could cross a chunk that TCP may have to resend.
+    fn holds_last_send(&self, flows: &Flows) -> bool {
+        let is_at_risk = |flow: &Flow| {
+            flow.outbox.crossing.is_possible() && flow.tcp_acked < flow.tcp_written && self.holds_data(flow)
+        };
+        self.queue.done + 1 == self.queue.posted() && flows.iter().any(is_at_risk)
     }
 
     pub fn should_compress(&mut self, chunk: &Chunk, flow: &Flow) -> bool {
@@ -248,7 +262,11 @@ impl<R: Region> Sender<R> {
         if active.clone().all(|flow| flow.outbox.awaited().is_none())
             && let Some(flow) = active.max_by_key(|flow| flow.heard)
         {
-            flows.send(flow.id, Frame::Probe { filler: 0 }, now);
+            let frame = self
+                .queue
+                .blocked_at()
+                .map_or(Frame::Probe { filler: 0 }, |posted| Frame::Blocked { posted });
+            flows.send(flow.id, frame, now);
             self.asked_at = Some(now);
         }
     }
@@ -274,10 +292,13 @@ impl<R: Region> Sender<R> {
         tally: &mut Tally,
         now: Time,
     ) -> Result<bool, Failure> {
-        let Some(flow) = flows.get_mut(id) else { return Ok(false) };
-        let was_on_probation = flow.outbox.is_on_probation();
-        let delivery =
-            flow.outbox.handle_ack(ack.frames, &mut self.queue, now).map_err(Failure::Violation)?;
+        let named = |name| flows.find(|flow| flow.name(Role::Sender) == name);
+        let Some(flow) = ack.aside_for.map_or(Some(id), named).and_then(|id| flows.get_mut(id)) else {
+            return self.handle_counts(ack.received, ack.posted, tally, now).map(|()| false);
+        };
+        let (id, was_on_probation) = (flow.id, flow.outbox.is_on_probation());
+        (flow.heard, flow.silent) = (now, false);
+        let delivery = flow.outbox.handle_ack(&ack, &mut self.queue, now).map_err(Failure::Violation)?;
         self.fan_in = ack.fan_in.into();
         let acked = delivery.map_or(0, |delivery| delivery.bytes);
         let needs_review = self.in_doubt || was_on_probation || flow.outbox.is_benched();

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::Sender;
 use crate::protocol::flow::{Flow, Flows};
-use crate::protocol::flow_id::FlowId;
 use crate::protocol::host::{Host, Region, Time};
 use crate::protocol::limits::{BULK, LONG_PATH};
 use crate::protocol::send::outbox::Standing;
@@ -13,8 +12,6 @@ use crate::protocol::send::scheduler::MIN_CHUNK;
 use crate::protocol::tally::Tally;
 use crate::protocol::wire::frame::Frame;
 
-/// A queue may stand for long, but so may a detour.
-const MIN_ROUND_TRIP_LASTS: Duration = Duration::from_secs(30);
 /// An interface that carries this share of what it can has no room for resends.
 const FULL: f64 = 0.8;
 /// A standby flow is closed once the comm has worked for this long without it...
@@ -48,6 +45,7 @@ impl<R: Region> Sender<R> {
         let mut findings = self.loss.review(flows, &mut self.queue, host, has_room, now);
         self.in_doubt = findings.in_doubt && (has_room || findings.filler.is_some());
         self.is_held_up = findings.is_held_up;
+        self.held_up_at = self.is_held_up.then_some(now).or(self.held_up_at);
         let may_try = || self.budget.may_try_spare(self.loss.probe_timeout(), now);
         if let Some(at) = self.spare.review(flows, host, utilization, may_try, self.loss.patience(), now) {
             findings.review_by(at);
@@ -56,7 +54,13 @@ impl<R: Region> Sender<R> {
         self.close_unused_flows(flows, host, now);
         self.count_stuck_flows(flows, now);
         self.make_room(flows);
-        (0..self.rails).for_each(|rail| paths::select(flows, rail, self.wanted, self.path_mtu.limit));
+        for rail in 0..self.rails {
+            if paths::is_outdone(flows, rail) {
+                self.close_untried_flows(flows, |flow| flow.rail == rail);
+            }
+            self.select(flows, rail);
+        }
+        self.review_return_flow(flows, now);
         if self.queue.has_undelivered() {
             // What the receiver volunteers may be lost with a flow.
             let asked_at = self.asked_at.unwrap_or(self.news_at);
@@ -75,11 +79,10 @@ impl<R: Region> Sender<R> {
     }
 
     fn read_tcp_info(&mut self, flows: &mut Flows, host: &Host, now: Time) {
-        while let Some((id, met_queue)) = paths::judge_new_flow(
-            flows,
-            host,
-            Some(self.min_round_trip).filter(|it| !it.is_zero() && self.rails == 1),
-        ) {
+        self.path.update(host, self.loss.round_trip, now);
+        while let Some((id, met_queue)) =
+            paths::judge_new_flow(flows, host, self.path.shortest.filter(|_| self.rails == 1))
+        {
             if met_queue {
                 self.budget.handle_queue(now);
             }
@@ -88,7 +91,7 @@ impl<R: Region> Sender<R> {
             }
             if self.spare.handle_new_flow(id, met_queue) {
                 flows.send(id, Frame::Probe { filler: MIN_CHUNK }, now);
-                self.close_untried_flows(flows, id);
+                self.close_untried_flows(flows, |flow| flow.id != id);
             }
         }
         for (flow, tcp) in flows.iter_mut().filter_map(|flow| host.tcp(flow.id).map(|tcp| (flow, tcp))) {
@@ -98,20 +101,9 @@ impl<R: Region> Sender<R> {
             {
                 flow.silent = false;
             }
-            self.is_loss_limited |= tcp.is_loss_limited;
+            // A flow that opened behind a standing queue takes its path for a long one.
+            self.is_loss_limited |= tcp.is_loss_limited && self.path.shortest >= Some(LONG_PATH);
         }
-        let shortest = host.flows.iter().filter_map(|(_, tcp)| tcp.min_round_trip).min();
-        if let Some(shortest) =
-            shortest.filter(|&it| it <= self.min_round_trip || now >= self.min_round_trip_until)
-        {
-            (self.min_round_trip, self.min_round_trip_until) = (shortest, now + MIN_ROUND_TRIP_LASTS);
-        }
-        // TCP keeps its shortest for minutes after a route has grown longer. A flow's own queue delays only TCP's
-        // smoothed round trip, and a busy receiver only the comm's.
-        let measured = host.flows.iter().filter(|(_, tcp)| tcp.min_round_trip.is_some());
-        let smoothed = measured.map(|(_, tcp)| tcp.round_trip).min().unwrap_or_default();
-        self.min_round_trip =
-            self.min_round_trip.max(smoothed.min(self.loss.round_trip).saturating_sub(LONG_PATH));
     }
 
     fn update_wanted(&mut self, host: &Host, now: Time) {
@@ -123,7 +115,7 @@ impl<R: Region> Sender<R> {
 
     pub(super) fn arrange(&mut self, flows: &mut Flows, rail: usize) {
         paths::forget_stale_rates(flows, 2 * self.loss.patience());
-        paths::select(flows, rail, self.wanted, self.path_mtu.limit);
+        self.select(flows, rail);
         paths::share_typical_rate(flows, rail);
         self.loss.round_trip = paths::round_trip(flows).unwrap_or(self.loss.round_trip);
         self.scheduler.is_lone =
@@ -131,6 +123,10 @@ impl<R: Region> Sender<R> {
         self.scheduler.round_trip = self.loss.round_trip;
         self.scheduler.threads = self.share.threads;
         self.scheduler.flow_rate = self.share.flow_rate;
+    }
+
+    fn select(&self, flows: &mut Flows, rail: usize) {
+        paths::select(flows, rail, self.wanted, self.path_mtu.limit, self.return_flow);
     }
 
     /// Data that sticks on flow after flow is lost, though none of them is closed.
@@ -178,11 +174,13 @@ impl<R: Region> Sender<R> {
         let is_blocked = flows.iter().any(|flow| flow.outbox.has_unsent() || flow.outbox.unwritten() > 0);
         let watcher =
             flows.iter().filter(|flow| is_blocked && flow.is_ping && flow.is_open()).last().map(|it| it.id);
+        let return_flow = self.return_flow;
         let has_active = flows.iter().any(|flow| flow.outbox.is_active());
         self.discard_where(flows, |_, flow @ Flow { outbox, .. }| {
             let is_spare =
                 flow.is_open() && outbox.standing == Standing::Standby && outbox.chunks().next().is_none();
             let is_unused = match flow.is_ping {
+                _ if Some(flow.id) == return_flow => at_once,
                 true => now >= outbox.used_at + PING_UNUSED_AFTER && Some(flow.id) != watcher,
                 false => at_once || outbox.used_at < unused_since,
             };
@@ -190,12 +188,12 @@ impl<R: Region> Sender<R> {
         });
     }
 
-    /// What holds up every active flow and not the `spare` may have struck those on standby too. New flows
-    /// cost a round trip, and finding out would cost a timeout.
-    fn close_untried_flows(&mut self, flows: &mut Flows, spare: FlowId) {
+    /// What holds up every active flow, and not a spare or another rail, may have struck those on standby too. New
+    /// flows cost a round trip, and finding out would cost a timeout for each.
+    fn close_untried_flows(&mut self, flows: &mut Flows, is_suspect: impl Fn(&Flow) -> bool) {
         self.discard_where(flows, |_, flow @ Flow { outbox, .. }| {
             let is_unused = outbox.standing == Standing::Standby && outbox.backlog() == 0;
-            flow.id != spare && flow.is_open() && is_unused && outbox.met_queue.is_some()
+            is_suspect(flow) && flow.is_open() && is_unused && outbox.met_queue.is_some()
         });
     }
 
@@ -208,7 +206,7 @@ impl<R: Region> Sender<R> {
         let usable = paths::usable(flows, rail, self.path_mtu.limit, now);
         let wanted = match (self.is_idle(now), is_open) {
             (false, true) if usable > 0 || !flows.iter().any(|flow| flow.rail == rail && flow.silent) => {
-                self.wanted
+                self.wanted + usize::from(self.wants_return_flow(rail, now))
             }
             (false, _) => self.queue.has_undelivered().into(),
             (true, _) => 0,

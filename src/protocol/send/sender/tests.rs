@@ -2,6 +2,7 @@ use super::*;
 use crate::protocol::flow::Stage;
 use crate::protocol::host::{Host, TcpInfo};
 use crate::protocol::session::tests::Zeros;
+use crate::protocol::wire::frame::Ask;
 
 const NOW: Time = Time::from_secs(1);
 
@@ -39,7 +40,7 @@ fn a_longer_route_is_learnt_while_another_flow_is_dialled() {
     let tcp = TcpInfo { min_round_trip: stale, round_trip: sender.loss.round_trip, ..TcpInfo::default() };
     let host = Host { flows: vec![(working, tcp), (dialling, TcpInfo::default())], ..Host::default() };
     sender.review(&mut flows, &host, &mut Tally::default(), NOW);
-    assert_eq!(sender.min_round_trip, Duration::from_millis(90));
+    assert_eq!(sender.path.round_trip, Duration::from_millis(90));
 }
 
 #[test]
@@ -49,14 +50,14 @@ fn an_idled_flow_s_chunk_is_left_over_though_another_flow_s_acknowledgement_cove
     sender.post(Zeros(3 * BULK), NOW);
     sender.queue.admit();
     for (id, len) in [(idled, BULK), (active, 2 * BULK)] {
-        let (chunk, _) = sender.queue.take(sender.queue.peek().unwrap(), len as u32);
-        flows.send(id, Frame::Data { chunk, wire_len: chunk.len, wants_ack: false }, NOW);
+        let chunk = sender.queue.take(sender.queue.peek().unwrap(), len as u32);
+        flows.send(id, Frame::Data { chunk, wire_len: chunk.len, ask: Ask::default() }, NOW);
         let flow = flows.get_mut(id).unwrap();
         flow.outbox.take();
         sender.handle_written(flow, len);
     }
     sender.share.working = 1;
-    let ack = Ack { frames: 1, received: 1, posted: 1, has_spare_time: false, fan_in: 1 };
+    let ack = Ack { aside_for: None, frames: 1, received: 1, posted: 1, has_spare_time: false, fan_in: 1 };
     sender.handle_ack(&mut flows, active, ack, &mut tally, NOW).unwrap();
     assert_eq!([sender.leftover, sender.unreported], [BULK as u64, 3 * BULK as u64]);
 }
