@@ -303,6 +303,13 @@ impl<R: Region> Receiver<R> {
         if ask.at_once || (ask.when_whole && awaited.is_none()) {
             self.answer(asker, flows);
         }
+        // Another thread may write an acknowledgement before this one has finished its read.
+        while let Some(Slot { is_whole: true, asker, .. }) =
+            self.slots.get((self.received - self.done) as usize)
+        {
+            asker.inspect(|&asker| self.answer(asker, flows));
+            self.received += 1;
+        }
     }
 
     fn answer(&self, asker: Asker, flows: &mut Flows) {
@@ -361,16 +368,9 @@ impl<R: Region> Receiver<R> {
         self.slot(chunk.message).holds -= 1;
     }
 
-    /// Completes what can be completed, and sees that the sender hears of it.
-    pub fn advance(&mut self, flows: &mut Flows, tally: &mut Tally) {
+    pub fn complete(&mut self, tally: &mut Tally) {
         if self.stopped {
             return;
-        }
-        while let Some(Slot { is_whole: true, asker, .. }) =
-            self.slots.get((self.received - self.done) as usize)
-        {
-            asker.inspect(|&asker| self.answer(asker, flows));
-            self.received += 1;
         }
         while let Some(Slot { size: Some(size), .. }) =
             self.slots.pop_front_if(|slot| slot.is_whole && slot.holds == 0 && slot.region.is_some())
@@ -385,9 +385,9 @@ impl<R: Region> Receiver<R> {
     /// The next frame to write. An acknowledgement is made as late as possible, so that it is the newest.
     pub fn poll_frame(&self, flows: &mut Flows, id: FlowId) -> Option<Frame> {
         let frame = loop {
-            let inbox = &mut flows.get_mut(id)?.inbox;
+            let Flow { inbox, blocked, .. } = flows.get_mut(id)?;
             // One that cannot be written yet must not be followed by more.
-            let Some(slot) = (inbox.unwritten == 0).then(|| inbox.acks_due.pop()).flatten() else {
+            let Some(slot) = (!*blocked).then(|| inbox.acks_due.pop()).flatten() else {
                 break inbox.bye_due.take()?;
             };
             if let Some(asker) = flows.in_slot(slot) {

@@ -59,6 +59,8 @@ pub(in crate::protocol) struct Outbox {
     /// Frames that were ever queued, and the last that the writer has reported as written.
     frames: u64,
     reported: u64,
+    /// The frames that the receiver has read. An acknowledgement that comes aside may overtake the writer's report.
+    read: u64,
     backlog: u64,
     unwritten: u64,
     /// Bytes queued since a frame last asked for an acknowledgement.
@@ -191,6 +193,9 @@ impl Outbox {
         self.unwritten = self.unwritten - entry.size + size;
         entry.size = size;
         self.advance(self.written + 1, 0, queue);
+        if self.reported <= self.read {
+            self.pop(queue).frame.chunk().iter().for_each(|chunk| queue.handle_delivered(chunk));
+        }
     }
 
     /// Notes that the kernel has sent all but the last `unsent` bytes of the frames that are written.
@@ -234,14 +239,14 @@ impl Outbox {
         queue: &mut Queue<R>,
         now: Time,
     ) -> Result<Option<Delivery>, &'static str> {
-        // One that comes aside may overtake the writer's report.
         if ack.frames > if ack.aside_for.is_some() { self.frames } else { self.reported } {
             return Err("an acknowledgement of frames that were not sent");
         }
         if ack.aside_for.is_none() {
             self.crossing.handle_ack(ack);
         }
-        let frames = ack.frames.min(self.reported);
+        self.read = self.read.max(ack.frames);
+        let frames = self.read.min(self.reported);
         let (before, since) = (self.acked, self.waits().next().unwrap_or(now));
         let mut sent_at = None;
         while self.entries.front().is_some_and(|entry| entry.number <= frames) {

@@ -93,10 +93,10 @@ impl Scheduler {
             is_resend || self.unasked_chunks + 1 >= MESSAGE_WINDOW / 3 || self.needs_ack(flow, chunk);
         self.unasked_chunks = if at_once { 0 } else { self.unasked_chunks + 1 };
         self.has_unasked |= !at_once;
-        let ends_large = !is_resend && chunk.is_last() && chunk.total as usize > self.largest_eager();
+        let ends_large = chunk.is_last() && chunk.total as usize > self.largest_eager();
         Ask {
             at_once,
-            when_whole: ends_large && std::mem::take(&mut self.has_unasked),
+            when_whole: ends_large && (is_resend || std::mem::take(&mut self.has_unasked)),
             is_aside: self.asks_aside,
         }
     }

@@ -396,7 +396,7 @@ impl<R: Region> Endpoint<R> {
                 (None, Wait::Nothing)
             }
             Side::Receiver(receiver) => {
-                receiver.advance(&mut self.flows, &mut self.tally);
+                receiver.complete(&mut self.tally);
                 let waiting = if running { receiver.waiting_for() } else { Wait::Nothing };
                 receiver.report(waiting != Wait::Nothing);
                 (receiver.review(&mut self.flows, now), waiting)

@@ -272,17 +272,20 @@ impl Interface {
             (PEAK_KEPT * self.flow_rate).max(if had_many { &self.many } else { &self.few }.flow_rate());
         self.proven_flow_rate = if had_many { self.proven_flow_rate } else { 0.0 }.max(self.many.flow_rate());
         self.age += 1;
-        // What the flows' own number cannot explain is a change in the network. Many comms have a flow each anyway.
-        let gain = (many / few).min(self.many.flows() / self.few.flows());
-        // Noise falls as a probe goes on, and one that is clearly losing ends early.
-        let is_clear = gain >= LEAST_GAIN * self.many.scatter().powf(CLEAR_LEAD / self.age as f64);
-        if self.is_probing && (self.age >= EPOCHS || (is_clear && !had_many)) {
+        if self.is_probing {
+            // What the flows' own number cannot explain is a change in the network. Many comms have a flow each anyway.
+            let gain = (many / few).min(self.many.flows() / self.few.flows());
+            // Noise falls as a probe goes on, and one that is clearly losing ends early.
+            let is_clear = gain >= LEAST_GAIN * self.many.scatter().powf(CLEAR_LEAD / self.age as f64);
+            if self.age < EPOCHS && (had_many || !is_clear) {
+                return;
+            }
             let needs_few = gain < LEAST_GAIN;
             self.many_help = is_clear;
             let is_unchanged = std::mem::replace(&mut self.needs_few, needs_few) == needs_few;
             let shortest = if needs_few { 0 } else { SHORTEST_SPELL_WITH_MANY };
             self.spell = if is_unchanged { (SPELL_GROWTH * self.spell).max(shortest) } else { FIRST_SPELL };
-        } else if !self.is_probing && self.age >= self.spell.max(FIRST_SPELL) {
+        } else if self.age >= self.spell.max(FIRST_SPELL) {
             if !had_many {
                 self.past_writers = self.past_writers.max(self.many.writers()) / LEAST_GAIN;
             }

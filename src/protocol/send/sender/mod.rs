@@ -240,12 +240,14 @@ impl<R: Region> Sender<R> {
     }
 
     /// Once all its sends are done, a process may end with no warning. So the last waits while an acknowledgement
-    /// could cross a chunk that TCP may have to resend.
+    /// could cross a chunk that TCP may have to resend, and while a resend of Braid's own is not with the kernel.
     fn holds_last_send(&self, flows: &Flows) -> bool {
         let is_at_risk = |flow: &Flow| {
-            flow.outbox.crossing.is_possible() && flow.tcp_acked < flow.tcp_written && self.holds_data(flow)
+            let may_be_reset = flow.outbox.crossing.is_possible() && flow.tcp_acked < flow.tcp_written;
+            (may_be_reset || flow.outbox.unwritten() > 0) && self.holds_data(flow)
         };
-        self.queue.done + 1 == self.queue.posted() && flows.iter().any(is_at_risk)
+        self.queue.done + 1 == self.queue.posted()
+            && (self.queue.has_resend() || flows.iter().any(is_at_risk))
     }
 
     pub fn should_compress(&mut self, chunk: &Chunk, flow: &Flow) -> bool {

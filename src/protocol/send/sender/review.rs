@@ -62,7 +62,7 @@ impl<R: Region> Sender<R> {
         }
         self.review_return_flow(flows, now);
         if self.queue.has_undelivered() {
-            // What the receiver volunteers may be lost with a flow.
+            // An acknowledgement may be lost with a flow.
             let asked_at = self.asked_at.unwrap_or(self.news_at);
             let due = self.loss.next_probe(self.news_at, asked_at, self.loss.probe_timeout());
             if now >= due {
