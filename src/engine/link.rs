@@ -83,13 +83,14 @@ impl Connection {
         let inspected = self.locked(|state| {
             state.armed.take_if(|armed| *armed == asked)?;
             let wanted = state.endpoint.flows_to_inspect(now);
-            Some(wanted.filter_map(|id| state.flow(id).cloned()).collect::<Vec<_>>())
+            let flows: Vec<_> = wanted.filter_map(|id| state.flow(id).cloned()).collect();
+            Some((flows, state.endpoint.sends_on_long_path()))
         });
-        let Some(inspected) = inspected.flatten() else { return };
+        let Some((inspected, sends_on_long_path)) = inspected.flatten() else { return };
         let host = Host {
             flows: inspected
                 .iter()
-                .map(|flow| (flow.id, tcp_info::inspect(&flow.socket, self.sends())))
+                .map(|flow| (flow.id, tcp_info::inspect(&flow.socket, sends_on_long_path)))
                 .collect(),
             spare_flows: self.engine.descriptors.spare_flows(),
             threads: if self.is_on_workers.load(Relaxed) {

@@ -134,7 +134,7 @@ impl Scheduler {
     }
 
     /// The largest message that asks for no acknowledgement of its own. Flows are balanced by those.
-    pub fn largest_eager(&self) -> usize {
+    fn largest_eager(&self) -> usize {
         if self.is_lone { EAGER_MAX } else { BULK }
     }
 

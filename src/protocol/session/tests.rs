@@ -67,6 +67,22 @@ fn a_receiver_has_time_if_any_read_since_its_last_acknowledgement_left_it_idle()
 }
 
 #[test]
+fn an_acknowledgement_aside_counts_the_message_though_its_read_has_yet_to_end() {
+    let (now, pool) = (Time::ZERO, Arc::<Pool>::default());
+    let (mut endpoint, flow) = receiver();
+    let aside = endpoint.handle_accepted(0, 1, now).unwrap();
+    endpoint.handle_frame(aside, Frame::Return, None, true, now);
+    let chunk = Chunk { message: 0, offset: 0, len: 8, total: 8 };
+    endpoint.landing(flow, &chunk, false, true, now);
+    let frame = Frame::Data { chunk, wire_len: 8, ask: Ask { is_aside: true, ..Ask::AT_ONCE } };
+    endpoint.handle_frame(flow, frame, Some(pool.take(8)), true, now);
+
+    let Some((Frame::Ack(ack), _)) = endpoint.poll_frame(aside) else { panic!() };
+    assert_eq!((ack.aside_for, ack.frames, ack.received), (Some(1), 1, 1));
+    assert_eq!(endpoint.poll_frame(flow), None);
+}
+
+#[test]
 fn a_receiver_dials_a_peer_that_has_left_only_for_a_message_that_has_not_arrived() {
     let (now, pool) = (Duration::from_secs(1), Arc::<Pool>::default());
     let (mut endpoint, flow) = receiver();

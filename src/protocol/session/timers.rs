@@ -54,6 +54,11 @@ impl<R: Region> Endpoint<R> {
         self.symptom.filter(|_| self.has_work() || self.failure.is_some())
     }
 
+    /// Whether it sends on a path so long that a stray loss costs CUBIC seconds.
+    pub fn sends_on_long_path(&self) -> bool {
+        matches!(&self.side, Side::Sender(sender) if sender.is_on_long_path())
+    }
+
     /// The largest packet that a new flow may send.
     pub fn packet_limit(&self) -> Option<u16> {
         if let Side::Sender(sender) = &self.side { sender.path_mtu.limit } else { None }

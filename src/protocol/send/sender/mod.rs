@@ -23,7 +23,7 @@ use crate::protocol::failure::Failure;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::flow_id::FlowId;
 use crate::protocol::host::{Region, Time};
-use crate::protocol::limits::BULK;
+use crate::protocol::limits::{BULK, EAGER_MAX, LONG_PATH};
 use crate::protocol::tally::{Tally, Wait};
 use crate::protocol::wire::frame::{Ack, Chunk, Frame};
 use crate::protocol::wire::handshake::Role;
@@ -139,6 +139,11 @@ impl<R: Region> Sender<R> {
         }
     }
 
+    /// A flow's own round trip cannot say, since one that opens behind a standing queue measures that.
+    pub fn is_on_long_path(&self) -> bool {
+        self.path.shortest >= Some(LONG_PATH)
+    }
+
     pub fn post(&mut self, region: R, now: Time) {
         if !self.queue.has_undelivered() {
             self.handle_news(now);
@@ -222,7 +227,7 @@ impl<R: Region> Sender<R> {
         self.queue.next_to_keep().is_some_and(|size| {
             let is_far =
                 || self.path.round_trip > SHORT_PATH.max(Duration::from_secs_f64(size as f64 / COPY_RATE));
-            size <= self.scheduler.largest_eager()
+            size <= EAGER_MAX
                 || self.is_receiver_late
                 || (is_far() && !self.has_deep_queue() && self.queue.peek().is_none() && {
                     flows.iter().all(|flow| flow.outbox.unwritten() == 0)

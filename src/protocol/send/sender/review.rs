@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Sender;
 use crate::protocol::flow::{Flow, Flows};
 use crate::protocol::host::{Host, Region, Time};
-use crate::protocol::limits::{BULK, LONG_PATH};
+use crate::protocol::limits::BULK;
 use crate::protocol::send::outbox::Standing;
 use crate::protocol::send::paths;
 use crate::protocol::send::scheduler::MIN_CHUNK;
@@ -101,8 +101,7 @@ impl<R: Region> Sender<R> {
             {
                 flow.silent = false;
             }
-            // A flow that opened behind a standing queue takes its path for a long one.
-            self.is_loss_limited |= tcp.is_loss_limited && self.path.shortest >= Some(LONG_PATH);
+            self.is_loss_limited |= tcp.is_loss_limited && self.is_on_long_path();
         }
     }
 

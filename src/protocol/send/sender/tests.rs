@@ -76,3 +76,49 @@ fn a_tiny_message_follows_the_chunk_before_it_unless_it_is_a_resend() {
     sender.queue.requeue(&Chunk { message: 1, offset: 0, len: 0, total: 0 });
     assert_eq!(messages_after(&mut sender, 2 * NOW), [vec![0, 1], vec![1]]);
 }
+
+#[test]
+fn a_standing_queue_makes_no_path_long() {
+    let (mut sender, mut flows) = sender();
+    sender.post(Zeros(0), NOW);
+    for millis in [1, 40] {
+        let (id, round_trip) = (open(&mut sender, &mut flows, 2), Duration::from_millis(millis));
+        sender.loss.round_trip = round_trip;
+        let min_round_trip = Some(round_trip);
+        let tcp = TcpInfo { min_round_trip, round_trip, is_loss_limited: true, ..TcpInfo::default() };
+        sender.review(
+            &mut flows,
+            &Host { flows: vec![(id, tcp)], ..Host::default() },
+            &mut Tally::default(),
+            NOW,
+        );
+        assert_eq!(flows.get(id).unwrap().outbox.met_queue, Some(millis == 40));
+    }
+    assert!(!sender.is_on_long_path() && !sender.is_loss_limited);
+}
+
+#[test]
+fn a_tiny_message_takes_over_what_the_chunk_before_it_asks_so_that_no_answer_crosses_it() {
+    let (mut sender, mut flows) = sender();
+    let id = open(&mut sender, &mut flows, 2);
+    [2 * BULK, 0].into_iter().for_each(|size| sender.post(Zeros(size), NOW));
+    sender.pump(&mut flows, &mut Tally::default(), NOW);
+    let outbox = &mut flows.get_mut(id).unwrap().outbox;
+    assert_eq!([(); 2].map(|()| outbox.take().unwrap().wants_ack()), [false, true]);
+    assert!(!outbox.crossing.is_possible());
+}
+
+#[test]
+fn an_acknowledgement_that_overtakes_the_writer_s_report_still_counts() {
+    let ((mut sender, mut flows), mut tally) = (sender(), Tally::default());
+    let [id, aside] = [(); 2].map(|()| open(&mut sender, &mut flows, 2));
+    sender.post(Zeros(2 * BULK), NOW);
+    sender.pump(&mut flows, &mut tally, NOW);
+    assert!(flows.get_mut(id).unwrap().outbox.take().unwrap().wants_ack());
+    let aside_for = Some(flows.get(id).unwrap().name(Role::Sender));
+    let ack = Ack { aside_for, frames: 1, received: 1, posted: 1, has_spare_time: false, fan_in: 1 };
+    sender.handle_ack(&mut flows, aside, ack, &mut tally, NOW).unwrap();
+    let flow = flows.get_mut(id).unwrap();
+    sender.handle_written(flow, 2 * BULK);
+    assert_eq!((flow.outbox.backlog(), flow.outbox.awaited()), (0, None));
+}
