@@ -1,4 +1,4 @@
-//! Says where each chunk lands, and when it is acknowledged.
+//! Says where each chunk lands.
 //!
 //! A chunk lands in its receive's buffer and is checked there, or else in a block, from which it is placed
 //! once it has passed its check. Only the first flow to bring a chunk may write it to the buffer, so a
@@ -7,22 +7,24 @@
 //! A large message that has no receive yet waits in its socket, where it costs no copy. It is read into
 //! blocks instead if it could hold up a posted receive, or if the wait is long and there is memory.
 
+mod acks;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::acks::Asker;
 use super::arrivals::Arrivals;
 use crate::protocol::copy::Placement;
 use crate::protocol::failure::Failure;
 use crate::protocol::flow::{Flow, Flows};
-use crate::protocol::flow_id::{FlowId, FlowSet};
+use crate::protocol::flow_id::FlowId;
 use crate::protocol::host::{Region, Time};
 use crate::protocol::limits::{BULK, BYTE_WINDOW, MAX_REQUESTS, MESSAGE_WINDOW};
 use crate::protocol::pool::Block;
 use crate::protocol::send::budget::FlowBudget;
 use crate::protocol::tally::{Tally, Wait};
-use crate::protocol::wire::frame::{Ack, Chunk, Frame, MAX_FAN_IN, Oversize};
-use crate::protocol::wire::handshake::Role;
+use crate::protocol::wire::frame::{Chunk, Oversize};
 
 /// A message waits in its socket for at most this long. Its send may be done, and a sender that is
 /// closing or exiting waits only a second to hear that it arrived.
@@ -51,13 +53,6 @@ struct Slot<R> {
     holds: u32,
     /// Who is to hear when it and all before it are whole.
     asker: Option<Asker>,
-}
-
-/// A flow that has asked for an acknowledgement.
-#[derive(Clone, Copy, Debug)]
-struct Asker {
-    flow: FlowId,
-    is_aside: bool,
 }
 
 /// A flow's right to write a chunk to its buffer.
@@ -137,12 +132,7 @@ impl<R: Region> Receiver<R> {
         fits(size, region.size())?;
         slot.region = Some(region);
         self.early_bytes -= u64::from(size);
-        flows.each(|flow, dirty| {
-            if std::mem::take(&mut flow.inbox.awaits_post) {
-                flow.inbox.acks_due.insert(flow.id);
-                dirty.insert(flow.id);
-            }
-        });
+        acks::announce_post(flows);
         Ok(())
     }
 
@@ -269,58 +259,6 @@ impl<R: Region> Receiver<R> {
         self.claims.retain(|claim| claim.flow != id || claim.is_pinned);
     }
 
-    /// Takes a sender's frame. A chunk is intact, in its buffer or in `block`, or else is not missing.
-    pub fn handle_frame(
-        &mut self,
-        flows: &mut Flows,
-        id: FlowId,
-        frame: &Frame,
-        block: Option<Block>,
-        tally: &mut Tally,
-    ) {
-        let Some(flow) = flows.get_mut(id) else { return };
-        flow.inbox.frames += 1;
-        flow.inbox.bytes += frame.payload() as u64;
-        match *frame {
-            Frame::Data { chunk, wire_len, .. } => self.handle_chunk(flow, chunk, wire_len, block, tally),
-            Frame::Blocked { posted } => flow.inbox.awaits_post |= self.posted <= posted,
-            Frame::Return => (self.return_flow, flow.inbox.is_return) = (Some(id), true),
-            _ => {}
-        }
-        // Its own acknowledgement is the last on a return flow that has come to carry chunks.
-        if frame.chunk().is_some() && std::mem::take(&mut flow.inbox.is_return) {
-            flow.inbox.acks_due = FlowSet::default();
-            self.return_flow.take_if(|it| *it == id);
-            self.answer(Asker { flow: id, is_aside: false }, flows);
-        }
-        let ask = frame.ask();
-        let asker = Asker { flow: id, is_aside: ask.is_aside };
-        let awaited =
-            frame.chunk().filter(|it| ask.when_whole && it.message >= self.received && !self.stopped);
-        if let Some(chunk) = awaited {
-            self.slot(chunk.message).asker = Some(asker);
-        }
-        if ask.at_once || (ask.when_whole && awaited.is_none()) {
-            self.answer(asker, flows);
-        }
-        // Another thread may write an acknowledgement before this one has finished its read.
-        while let Some(Slot { is_whole: true, asker, .. }) =
-            self.slots.get((self.received - self.done) as usize)
-        {
-            asker.inspect(|&asker| self.answer(asker, flows));
-            self.received += 1;
-        }
-    }
-
-    fn answer(&self, asker: Asker, flows: &mut Flows) {
-        let carrier = if asker.is_aside { self.return_flow } else { Some(asker.flow) };
-        if let Some(Flow { id, inbox, .. }) = carrier.and_then(|id| flows.get_mut(id)) {
-            inbox.acks_due.insert(asker.flow);
-            let id = *id;
-            flows.dirty.insert(id);
-        }
-    }
-
     fn handle_chunk(
         &mut self,
         flow: &mut Flow,
@@ -380,29 +318,6 @@ impl<R: Region> Receiver<R> {
             tally.messages += 1;
             tally.bytes += u64::from(size);
         }
-    }
-
-    /// The next frame to write. An acknowledgement is made as late as possible, so that it is the newest.
-    pub fn poll_frame(&self, flows: &mut Flows, id: FlowId) -> Option<Frame> {
-        let frame = loop {
-            let Flow { inbox, blocked, .. } = flows.get_mut(id)?;
-            // One that cannot be written yet must not be followed by more.
-            let Some(slot) = (!*blocked).then(|| inbox.acks_due.pop()).flatten() else {
-                break inbox.bye_due.take()?;
-            };
-            if let Some(asker) = flows.in_slot(slot) {
-                break Frame::Ack(Ack {
-                    aside_for: (asker.id != id).then(|| asker.name(Role::Receiver)),
-                    frames: asker.inbox.frames,
-                    received: self.received,
-                    posted: self.posted,
-                    has_spare_time: std::mem::take(&mut asker.inbox.was_idle) && self.decompresses,
-                    fan_in: self.budget.fan_in().min(MAX_FAN_IN.into()) as u8,
-                });
-            }
-        };
-        flows.get_mut(id)?.inbox.unwritten += 1;
-        Some(frame)
     }
 
     fn slot(&mut self, message: u64) -> &mut Slot<R> {
